@@ -1,0 +1,43 @@
+"""A PyTorch training framework that gives the same answer on any strategy."""
+
+from torchere import accelerators, callbacks, data, loggers, plugins, strategies
+from torchere.accelerators import Accelerator
+from torchere.callbacks import Callback
+from torchere.datamodule import DataModule
+from torchere.errors import CheckpointError, ConfigurationError, RankError
+from torchere.module import Module
+from torchere.plugins import PrecisionPlugin
+from torchere.rank_zero import rank_zero_only
+from torchere.registry import StrategyRegistry
+from torchere.seed import seed_everything
+from torchere.strategies import TrainingTypePlugin
+from torchere.trainer import Trainer
+from torchere.version import __version__
+
+LightningModule = Module
+LightningDataModule = DataModule
+
+__all__ = [
+    "Accelerator",
+    "Callback",
+    "CheckpointError",
+    "ConfigurationError",
+    "DataModule",
+    "LightningDataModule",
+    "LightningModule",
+    "Module",
+    "PrecisionPlugin",
+    "RankError",
+    "StrategyRegistry",
+    "Trainer",
+    "TrainingTypePlugin",
+    "__version__",
+    "accelerators",
+    "callbacks",
+    "data",
+    "loggers",
+    "plugins",
+    "rank_zero_only",
+    "seed_everything",
+    "strategies",
+]

@@ -1,0 +1,176 @@
+"""The kind of device, its two plugins, and the order in which they act."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchere.data.nesting import move_to_device
+from torchere.errors import ConfigurationError
+from torchere.plugins.precision import PrecisionPlugin
+from torchere.registry import Registry
+from torchere.seed import host_random_state, set_host_random_state
+from torchere.strategies import SingleDeviceStrategy, Step, TrainingTypePlugin
+
+
+class Accelerator:
+    """Composes a training type and a precision plugin on one kind of device.
+
+    A subclass describes its devices, in the first group of methods. The defaults describe the host.
+    A plugin that is left out is chosen by the Trainer's arguments.
+    """
+
+    kind: ClassVar[str] = "accelerator"
+
+    accelerator_name: str = "cpu"
+    device_type: ClassVar[str] = "cpu"
+    auto_priority: ClassVar[int | None] = None
+    """``accelerator="auto"`` takes the available one with the highest. None: only when asked for."""
+    missing_dtypes: ClassVar[tuple[torch.dtype, ...]] = ()
+
+    def __init__(
+        self,
+        precision_plugin: PrecisionPlugin | None = None,
+        training_type_plugin: TrainingTypePlugin | None = None,
+    ) -> None:
+        self.given_plugins = [plugin for plugin in (precision_plugin, training_type_plugin) if plugin is not None]
+        self.precision_plugin = precision_plugin or PrecisionPlugin()
+        self.training_type_plugin = training_type_plugin or SingleDeviceStrategy()
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register(cls.accelerator_name, cls)
+
+    # The devices
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return cls.auto_device_count() > 0
+
+    @classmethod
+    def auto_device_count(cls) -> int:
+        """How many devices this process sees."""
+        return 1
+
+    def get_parallel_devices(self, devices: int | list[int]) -> list[torch.device]:
+        """The first so many devices, or those with these indices."""
+        indices = list(range(devices)) if isinstance(devices, int) else devices
+        if self.device_type == "cpu":  # The host can be any number of devices.
+            return [torch.device("cpu")] * len(indices)
+        visible = self.auto_device_count()
+        if max(indices) >= visible:
+            raise ConfigurationError(
+                f"devices={devices} asks for {self.device_type}:{max(indices)}, but this process sees {visible} such "
+                f'device{"s" * (visible != 1)}. Ask for fewer, or use devices="auto".'
+            )
+        return [torch.device(self.device_type, index) for index in indices]
+
+    def precision_alias(self, name: str) -> str:
+        """The registered name that a ``precision`` argument stands for on these devices."""
+        return name
+
+    def setup_device(self, device: torch.device) -> None:
+        """Make ``device`` this process's own, at the start of a run."""
+
+    def random_state(self) -> dict[str, Any]:
+        """The state of every generator that a step may draw from, as tensors and plain values."""
+        return host_random_state()
+
+    def set_random_state(self, state: dict[str, Any]) -> None:
+        """The state may come from another kind of accelerator."""
+        set_host_random_state(state)
+
+    @contextmanager
+    def isolated_random_state(self) -> Iterator[None]:
+        """What is drawn inside leaves no trace."""
+        state = self.random_state()
+        try:
+            yield
+        finally:
+            self.set_random_state(state)
+
+    # The two plugins
+
+    def compose(
+        self,
+        training_type: TrainingTypePlugin,
+        precision: PrecisionPlugin,
+        devices: list[torch.device],
+        num_nodes: int | None,
+    ) -> None:
+        """Put the three together. Each may refuse, and nothing has been started yet."""
+        if precision.dtype in self.missing_dtypes:
+            raise ConfigurationError(
+                f"precision={precision.precision!r} computes in {precision.dtype}, which the "
+                f'{self.accelerator_name} accelerator lacks. Use precision="32-true", or accelerator="cpu".'
+            )
+        training_type.assign_devices(devices, num_nodes)
+        precision.assign_device(training_type.root_device)
+        self.training_type_plugin, self.precision_plugin = training_type, precision
+
+    def setup(self, module: nn.Module, build_optimizers: Callable[[], list[Optimizer]] | None) -> list[Optimizer]:
+        """Make the module ready to run, and to train if there are optimizers to build. Returns the final ones."""
+        training_type, precision = self.training_type_plugin, self.precision_plugin
+        precision.convert_module(module)
+        training_type.connect(module)
+        training_type.model_to_device()
+        training_type.shard_parameters()
+        training_type.copy_module_state()
+        if build_optimizers is None:
+            return precision.connect(module, [])
+        return training_type.wrap(precision.connect(module, build_optimizers()))
+
+    def to_device(self, batch: Any) -> Any:
+        return self.training_type_plugin.batch_to_device(self.precision_plugin.convert_input(batch))
+
+    def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        with step.context():
+            return self.training_type_plugin.run_step(step, args)
+
+    def backward(
+        self, loss: Tensor | None, differentiate: Callable[[Tensor], None], votes: Sequence[float] | None
+    ) -> Sequence[float]:
+        """One backward pass. With ``votes`` it is the last of an update, and returns their sums over the ranks."""
+        scaled = partial(self.precision_plugin.backward, differentiate=differentiate)
+        if votes is None:
+            self.training_type_plugin.accumulate(loss, scaled)
+            return ()
+        return self.training_type_plugin.synchronize(loss, scaled, votes)
+
+    def finish_gradients(self, optimizer: Optimizer, correction: float = 1.0) -> None:
+        """Turn what backward left into the true gradients: unscaled, and multiplied by ``correction``."""
+        precision = self.precision_plugin
+        if precision.scales_loss:
+            self.training_type_plugin.agree_on_overflow(precision.main_params(optimizer))
+            precision.unscale(optimizer)
+        if correction != 1:
+            self.scale_gradients(optimizer, correction)
+
+    def scale_gradients(self, optimizer: Optimizer, factor: float) -> None:
+        parameters = self.precision_plugin.main_params(optimizer)
+        if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+            torch._foreach_mul_(gradients, factor)
+
+    def clip_gradients(self, optimizer: Optimizer, limit: float, algorithm: str) -> None:
+        parameters = list(self.precision_plugin.main_params(optimizer))
+        if algorithm == "norm":
+            self.training_type_plugin.clip_grad_norm(optimizer, parameters, limit)
+        elif any(parameter.grad is not None for parameter in parameters):
+            nn.utils.clip_grad_value_(parameters, limit)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> bool:
+        """Step, unless the precision plugin skips it. Returns whether the optimizer stepped."""
+        step = partial(self.training_type_plugin.optimizer_step, optimizer, closure, **kwargs)
+        return self.precision_plugin.optimizer_step(optimizer, step)
+
+    def teardown(self, optimizers: Sequence[Optimizer] = ()) -> None:
+        """Leave nothing on the device."""
+        for optimizer in optimizers:
+            for parameter, state in optimizer.state.items():
+                optimizer.state[parameter] = move_to_device(state, torch.device("cpu"))
+        self.precision_plugin.teardown()
+        self.training_type_plugin.teardown()

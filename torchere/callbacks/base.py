@@ -1,0 +1,145 @@
+"""What a callback may do."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchere.module import Module
+
+if TYPE_CHECKING:
+    from torchere.trainer import Trainer
+
+
+class Callback:
+    """Code that runs at moments of a run, before the module's hook of the same name.
+
+    A hook that is not overridden is never called.
+    """
+
+    monitors_metrics: ClassVar[bool] = False
+    """Whether ``on_train_epoch_end`` waits for the module's, to see what that logs."""
+
+    @property
+    def state_key(self) -> str:
+        """The key of this callback's state in a checkpoint."""
+        return type(self).__qualname__
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None: ...
+
+    def teardown(self, trainer: Trainer, pl_module: Module, stage: str) -> None: ...
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_sanity_check_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int) -> None:
+        """Not called on a rank that has no batch in this round."""
+
+    def on_before_zero_grad(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None: ...
+
+    def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None: ...
+
+    def on_after_backward(self, trainer: Trainer, pl_module: Module) -> None:
+        """With float16 the gradients are still scaled here."""
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
+        """The gradients are final here, but not yet clipped."""
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Not called on a rank that has no batch in this round."""
+
+    def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """Called on every rank after every round, with or without a batch: the place for collectives."""
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None: ...
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Module,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None: ...
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_test_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_test_batch_start(
+        self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None: ...
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Module,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None: ...
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_test_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_predict_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_predict_epoch_start(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None: ...
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Module,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None: ...
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_predict_end(self, trainer: Trainer, pl_module: Module) -> None: ...
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
+        """Add to the checkpoint. Keep to tensors and plain values, so that loading runs no code."""
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None: ...
+
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None: ...

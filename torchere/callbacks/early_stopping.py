@@ -1,0 +1,93 @@
+"""Stopping once a logged value no longer improves."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchere.callbacks.monitor import Monitor
+from torchere.module import Module
+
+if TYPE_CHECKING:
+    from torchere.trainer import Trainer
+
+
+class EarlyStopping(Monitor):
+    """Stops after ``patience`` checks in which ``monitor`` did not improve by more than ``min_delta``.
+
+    It also stops on a non-finite value, on one better than ``stopping_threshold``, and on one worse than
+    ``divergence_threshold``. A check follows each validation run, or each epoch if there is no validation.
+    """
+
+    def __init__(
+        self,
+        monitor: str,
+        min_delta: float = 0.0,
+        patience: int = 3,
+        verbose: bool = False,
+        mode: str = "min",
+        strict: bool = True,
+        check_finite: bool = True,
+        stopping_threshold: float | None = None,
+        divergence_threshold: float | None = None,
+        check_on_train_epoch_end: bool | None = None,
+    ) -> None:
+        super().__init__(monitor, mode)
+        self.min_delta = min_delta
+        self.patience = patience
+        self.verbose = verbose
+        self.strict = strict
+        self.check_finite = check_finite
+        self.stopping_threshold = stopping_threshold
+        self.divergence_threshold = divergence_threshold
+        self.check_on_train_epoch_end = check_on_train_epoch_end
+        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self.wait_count = 0
+        self.stopped_epoch = 0
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__qualname__}{ {'monitor': self.monitor, 'mode': self.mode} }"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("wait_count", "stopped_epoch", "best_score", "patience")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """``patience`` stays this run's, so that a resumed run can be given more."""
+        vars(self).update({name: state_dict[name] for name in ("wait_count", "stopped_epoch", "best_score")})
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
+        in_fit = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if in_fit and not self.acts_at_epoch_end(trainer, self.check_on_train_epoch_end):
+            self._check(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        # An epoch that was cut short will be finished, and checked, by the run that resumes it.
+        if trainer.progress.epoch_is_complete and self.acts_at_epoch_end(trainer, self.check_on_train_epoch_end):
+            self._check(trainer)
+
+    def _check(self, trainer: Trainer) -> None:
+        score = None if trainer.fast_dev_run else self.read(trainer, self.strict)
+        if score is not None and (reason := self._reason_to_stop(score)):
+            trainer.should_stop = True
+            self.stopped_epoch = trainer.current_epoch
+            trainer.say(f"Stopping early: {self.monitor} is {score:.4g}, {reason}.")
+        elif score is not None and self.verbose and self.wait_count == 0:
+            trainer.say(f"{self.monitor} improved to {score:.4g}.")
+
+    def _reason_to_stop(self, score: float) -> str | None:
+        badness = self.badness(score)
+        if self.check_finite and not math.isfinite(score):
+            return "which is not finite"
+        if self.stopping_threshold is not None and badness < self.badness(self.stopping_threshold):
+            return f"better than the stopping threshold {self.stopping_threshold}"
+        if self.divergence_threshold is not None and badness > self.badness(self.divergence_threshold):
+            return f"worse than the divergence threshold {self.divergence_threshold}"
+        if badness + self.min_delta < self.badness(self.best_score.item()):
+            self.best_score, self.wait_count = torch.tensor(score, dtype=torch.float64), 0
+            return None
+        self.wait_count += 1
+        out_of_patience = self.wait_count >= self.patience
+        return f"after {self.wait_count} checks without improving on {self.best_score:.4g}" if out_of_patience else None

@@ -1,0 +1,63 @@
+"""Comparing the ranks' data, to catch the mistakes that would otherwise train silently wrong."""
+
+import zlib
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+from torchere.data.dealing import Ranks
+from torchere.data.loaders import length_of
+from torchere.data.nesting import leaves
+from torchere.errors import ConfigurationError, warn
+
+_SAMPLE = 256  # Values looked at in each tensor or list of indices.
+
+
+def check_same_dataset(loader: DataLoader[Any], name: str, ranks: Ranks) -> None:
+    """Dealt indices must mean the same samples on every rank."""
+    mine = (length_of(loader.dataset), length_of(loader), _checksum(_subset_indices(loader.dataset)))
+    samples, batches, splits = zip(*ranks.gather_objects(mine, "comparing datasets"), strict=True)
+    if len(set(samples)) > 1 or len(set(batches)) > 1:
+        raise ConfigurationError(
+            f"The {name} differs between ranks: they have {list(samples)} samples in {list(batches)} batches. "
+            "Give all ranks the same loader, or pass Trainer(use_distributed_sampler=False) if each has "
+            "a share of its own."
+        )
+    if len(set(splits)) > 1 and ranks.global_rank == 0:
+        warn(
+            f"The {name} holds a different subset of its dataset on each rank, so one rank may train on "
+            "another's held-out samples. Call seed_everything() before random_split; or, if each rank "
+            "has a share of its own, pass Trainer(use_distributed_sampler=False)."
+        )
+
+
+def _subset_indices(dataset: Any) -> list[Any]:
+    if isinstance(dataset, Subset):
+        return [[int(index) for index in dataset.indices[:_SAMPLE]], _subset_indices(dataset.dataset)]
+    if isinstance(dataset, ConcatDataset):
+        return [_subset_indices(part) for part in dataset.datasets]
+    return []
+
+
+def warn_if_same_batch(batch: Any, name: str, ranks: Ranks) -> None:
+    """A loader that is not dealt must give each rank different data."""
+    contents = [_summary(leaf) for _, leaf in leaves(batch) if isinstance(leaf, (Tensor, str, int, float))]
+    checksums = ranks.gather_objects(_checksum(contents), "comparing first batches")
+    if contents and len(set(checksums)) == 1 and ranks.global_rank == 0:
+        warn(
+            f"The {name} gave all {ranks.world_size} ranks the same first batch, so they repeat each other's "
+            "work. It is read as it is: make it yield each rank's share, by trainer.global_rank and "
+            "trainer.world_size."
+        )
+
+
+def _summary(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    values = leaf.detach().to_dense().flatten()
+    return values[:: 1 + len(values) // _SAMPLE].tolist(), values.sum().item()
+
+
+def _checksum(values: Any) -> int:
+    return zlib.crc32(ascii(values).encode())

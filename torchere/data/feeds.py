@@ -1,0 +1,262 @@
+"""Turning a loader into rounds, which all ranks go through together."""
+
+import math
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+
+from torchere.data import loaders
+from torchere.data.cross_checks import check_same_dataset, warn_if_same_batch
+from torchere.data.dealing import Dealer, Ranks, Tap
+from torchere.data.fetcher import DataFetcher
+from torchere.data.limits import apply_limit, empty_error
+from torchere.data.reader import Reader, Rewind
+from torchere.errors import ConfigurationError
+from torchere.seed import workers_are_seeded
+
+NO_BATCH: Any = object()
+"""What a rank gets in a round where only others have a batch."""
+
+Round = tuple[Any, int | None, bool]
+"""The batch or ``NO_BATCH``; its number of samples, if known; whether any rank goes without."""
+
+
+@dataclass(frozen=True)
+class FeedSettings:
+    name: str
+    """What errors call the loader."""
+    limit: float
+    """A number of rounds, or a fraction of them. When dealing for evaluation it counts the loader's batches."""
+    training: bool
+    deal: bool
+    device: torch.device
+    to_device: Callable[[Any], Any]
+    prefetch_batches: int | None = None
+    prefetch_factor: int | None = None
+
+
+class Feed:
+    """The rounds of a single process: each is one batch."""
+
+    dealt = False
+    length: int | None
+    """The number of rounds in this epoch, where that is known beforehand. A stream may end sooner."""
+
+    def __init__(self, loader: Any, settings: FeedSettings, ranks: Ranks) -> None:
+        self.loader = loader
+        self.settings = settings
+        self.ranks = ranks
+        self.indices: Any = None
+        """The dataset indices of the latest batch, if a sampler gave them."""
+        self._available = loaders.length_of(loader)
+        self._drop_ragged = loaders.drops_last(loader)
+        self._loader_state: Any = None
+        self._start = self._consumed = 0
+        self.length = self.full_length = self._plan()
+        own_workers = self.dealt or workers_are_seeded()
+        self._reader = Reader(loader, self._tap(), ranks.global_rank * own_workers, settings.prefetch_factor)
+        self.fetcher = DataFetcher(self._reader, settings.device, settings.prefetch_batches, settings.to_device)
+        self._reader.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
+        self._reader.is_read_ahead_in_this_thread = self.fetcher.copies_ahead and not settings.prefetch_batches
+
+    def _plan(self) -> int | None:
+        return self._limited(self._available)
+
+    def _limited(self, available: int | None) -> int | None:
+        if available == 0:
+            raise empty_error(self.loader, self.settings.name)
+        return apply_limit(available, self.settings.limit, self.settings.name)
+
+    def _tap(self) -> Tap | None:
+        can_be_tapped = loaders.is_indexed(self.loader) and self.loader.in_order
+        # A loader that can save its place must keep its own sampler, whose state is part of that.
+        return (
+            Tap(loaders.index_sampler(self.loader))
+            if can_be_tapped and not hasattr(self.loader, "state_dict")
+            else None
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        for sampler in loaders.samplers_of(self.loader):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+    def batch_index(self, round_index: int) -> int:
+        """Where this rank's batch of that round stands in the user's loader."""
+        return round_index
+
+    def rounds(self, at_most: int | None = None) -> Generator[Round, None, None]:
+        """One epoch, or its beginning. Close the generator if you leave it early."""
+        start, self._start = self._start, 0
+        reader, world_size = self._reader, self.ranks.world_size
+        stop, reader.limit = _least(self.length, at_most), _least(self._read_limit(), at_most)
+        with closing(iter(self.fetcher)) as batches:
+            for index in count(start) if stop is None else range(start, stop):
+                batch, size = next(batches, NO_BATCH), None
+                if batch is not NO_BATCH:
+                    size, self.indices, self._loader_state = reader.notes.popleft()
+                served = self._ranks_served(index, batch)
+                if not served or (served < world_size and self._drop_ragged):
+                    break
+                self._consumed = index + 1
+                yield batch, size, served < world_size
+                del batch
+            else:
+                next(batches, None)  # Let the loader end, as a plain loop does: a sampler may draw as it does.
+
+    def _read_limit(self) -> int | None:
+        reads_all = self.full_length == self._available and loaders.is_indexed(self.loader)
+        return None if reads_all else self.length
+
+    def _ranks_served(self, index: int, batch: Any) -> int:
+        """How many ranks have a batch in this round."""
+        return batch is not NO_BATCH
+
+    def _on_round_skipped(self, index: int) -> None:
+        pass
+
+    # Stopping and going on
+
+    def position(self, rounds: int) -> dict[str, Any]:
+        """This rank's place after so many rounds of the epoch."""
+        position = self._layout() | {"rounds": rounds, "offset": getattr(self._reader.tap, "offset", 0)}
+        is_exact = rounds == self._consumed > 0  # Else the loader has moved on, and only a replay finds the place.
+        return position | (self._reader.bookmark(self._loader_state) if is_exact else {})
+
+    def _layout(self) -> dict[str, Any]:
+        return {"world_size": self.ranks.world_size, "batch_size": getattr(self.loader, "batch_size", None)}
+
+    def seek(self, position: dict[str, Any], on_arrival: Callable[[], None]) -> int:
+        """Make the next epoch start at ``position``. Returns the index of its first round.
+
+        With another world size or batch size, the rest of the data makes a shorter epoch of its own.
+        """
+        rounds: int = position["rounds"]
+        offset, bookmark = position["offset"], position
+        if any(position[key] != value for key, value in self._layout().items()):
+            batches, bookmark = offset + rounds * position["world_size"], {}
+            if position["batch_size"] and (batch_size := self._layout()["batch_size"]):
+                batches = batches * position["batch_size"] // batch_size
+            sees_all_batches = self._reader.tap is not None and (self.dealt or self.ranks.world_size == 1)
+            rounds, offset = (0, batches) if sees_all_batches else (batches // self.ranks.world_size, 0)
+        self.leave_out(offset)
+        self._start = self._consumed = rounds
+        self._loader_state = bookmark.get("loader")
+        self._reader.rewind = Rewind(bookmark, rounds, self._on_round_skipped, on_arrival)
+        return rounds
+
+    def leave_out(self, batches: int) -> None:
+        """Start epochs so many batches into the sampler."""
+        if self._reader.tap is not None:
+            self._reader.tap.offset = batches
+        if self.full_length is not None:
+            world_size = self.ranks.world_size
+            total = min(self.full_length * world_size, self._available or math.inf) if batches else None
+            round_off = math.floor if self._drop_ragged else math.ceil
+            self.length = self.full_length if total is None else max(0, round_off((total - batches) / world_size))
+
+    @property
+    def workers_are_running(self) -> bool:
+        return self._reader.workers_are_running
+
+    def start_workers(self) -> None:
+        """A loader draws a seed when its persistent workers start, and not in later epochs."""
+        next(iter(self._reader.source), None)
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+class DealtFeed(Feed):
+    """The batches of one loader, shared out among the ranks. Nothing is padded, so the last round may be ragged."""
+
+    dealt = True
+
+    def _plan(self) -> int | None:
+        check_same_dataset(self.loader, self.settings.name, self.ranks)
+        world_size, batches = self.ranks.world_size, self._available
+        if batches is not None and self._drop_ragged:
+            batches -= batches % world_size
+        self._batch_limit = None if self.settings.training else self._limited(batches)
+        if self.settings.training:
+            return self._limited(batches and math.ceil(batches / world_size))
+        self._drop_ragged &= self._batch_limit == batches  # A limit says exactly how many batches to take.
+        return self._batch_limit and math.ceil(self._batch_limit / world_size)
+
+    def _tap(self) -> Tap:
+        per_worker = self.settings.prefetch_factor or self.loader.prefetch_factor or 0
+        read_ahead = self.loader.num_workers * per_worker + (self.settings.prefetch_batches or 0)
+        stride = 64 + max(self.ranks.gather_objects(read_ahead, "opening a loader"))
+        self._dealer = Dealer(loaders.index_sampler(self.loader), self.ranks, stride, self._batch_limit)
+        return self._dealer
+
+    def batch_index(self, round_index: int) -> int:
+        return round_index * self.ranks.world_size + self.ranks.global_rank
+
+    def _ranks_served(self, index: int, batch: Any) -> int:
+        if not self._dealer.started:
+            raise ConfigurationError(
+                f"The {self.settings.name}, a {type(self.loader).__name__}, does not walk its sampler when it is "
+                "iterated, so its batches cannot be shared out. Give it a DistributedSampler."
+            )
+        return self._dealer.ranks_served(index)
+
+    def _on_round_skipped(self, index: int) -> None:
+        self._dealer.ranks_served(index)
+
+
+class ShardedFeed(Feed):
+    """Each rank reads a loader of its own, and they may run dry at different times."""
+
+    _compared = False
+
+    def _plan(self) -> int | None:
+        mine = (self._available, loaders.is_indexed(self.loader))
+        lengths, indexed = zip(*self.ranks.gather_objects(mine, "opening a loader"), strict=True)
+        # The length of a stream is only a claim, so streams ask each other every round.
+        self._lengths = lengths if all(indexed) and None not in lengths else None
+        return self._limited(None if None in lengths else (min if self._drop_ragged else max)(lengths))
+
+    def _read_limit(self) -> int | None:
+        return _least(self.length, self._available)
+
+    def _ranks_served(self, index: int, batch: Any) -> int:
+        if self._lengths:
+            served = sum(length > index for length in self._lengths)
+        else:
+            served = round(self.ranks.agree([batch is not NO_BATCH])[0])
+        if served == self.ranks.world_size and not self._compared:
+            self._compared = True
+            warn_if_same_batch(batch, self.settings.name, self.ranks)
+        return served
+
+
+def open_feed(loader: Any, settings: FeedSettings, ranks: Ranks) -> Feed:
+    """The right feed for this loader. All ranks call this together."""
+    if not hasattr(loader, "__iter__") or hasattr(loader, "__array__"):
+        raise ConfigurationError(
+            f"The {settings.name} is a {type(loader).__name__}. Pass a DataLoader, or another iterable of batches."
+        )
+    if ranks.world_size == 1:
+        return Feed(loader, settings, ranks)
+    return (DealtFeed if _can_be_dealt(loader, settings) else ShardedFeed)(loader, settings, ranks)
+
+
+def estimate_rounds(loader: Any, settings: FeedSettings, world_size: int) -> int | None:
+    """The length that a training feed will have, if all ranks' loaders are like this one. It needs no collective."""
+    batches = loaders.length_of(loader)
+    if batches and _can_be_dealt(loader, settings):
+        batches = batches // world_size if loaders.drops_last(loader) else math.ceil(batches / world_size)
+    return apply_limit(batches, settings.limit, settings.name) if batches != 0 else 0
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _can_be_dealt(loader: Any, settings: FeedSettings) -> bool:
+    return settings.deal and loaders.is_indexed(loader) and not loaders.is_sharded(loader)

@@ -1,0 +1,96 @@
+"""Looking into a user's loader, and making the variants of it that a feed iterates.
+
+The user's loader is never changed or rebuilt from its arguments: each variant is a shallow copy.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from torchere.data.workers import start_worker
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether this is a DataLoader that fetches samples by the indices of a sampler."""
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """The loader's samplers, and those that they wrap."""
+    found: dict[int, Any] = {}
+    for sampler in (getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
+        while sampler is not None and id(sampler) not in found:
+            found[id(sampler)] = sampler
+            sampler = getattr(sampler, "sampler", None)
+    return list(found.values())
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    """The generators of its own that the loader shuffles with."""
+    candidates = [getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader))]
+    return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+
+
+def is_sharded(loader: Any) -> bool:
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(loader))
+
+
+def drops_last(loader: Any) -> bool:
+    return any(getattr(owner, "drop_last", False) for owner in (loader, *samplers_of(loader)))
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """The sampler that yields one item for each batch. With ``batch_size=None`` that is the plain one."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def with_index_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    return _variant(loader, in_order=True, **{name: sampler})
+
+
+def can_count_samples(loader: Any) -> bool:
+    """Whether this is a stock DataLoader that collates the samples of a stream."""
+    is_stock = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    return is_stock and not is_indexed(loader) and loader.batch_size is not None
+
+
+def with_sample_counts(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader that yields ``(batch, number of samples)``."""
+    return _variant(loader, collate_fn=partial(_collate_and_count, loader.collate_fn))
+
+
+def with_worker_settings(loader: DataLoader[Any], rank: int, prefetch_factor: int | None) -> DataLoader[Any]:
+    """A loader whose workers outlast a pre-emption signal and, unless ``rank`` is 0, draw numbers of their own."""
+    start = partial(start_worker, rank, loader.worker_init_fn)
+    return _variant(loader, worker_init_fn=start, prefetch_factor=prefetch_factor or loader.prefetch_factor)
+
+
+def stop_workers(owner: Any) -> None:
+    """End the workers of a loader's iterator, or the persistent ones of a loader, now."""
+    iterator = getattr(owner, "_iterator", None) if isinstance(owner, DataLoader) else owner
+    if shutdown := getattr(iterator, "_shutdown_workers", None):
+        shutdown()
+    if isinstance(owner, DataLoader):
+        owner._iterator = None
+
+
+def _collate_and_count(collate: Callable[[Any], Any], samples: list[Any]) -> tuple[Any, int]:
+    return collate(samples), len(samples)
+
+
+def _variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    variant = copy.copy(loader)
+    vars(variant).update(changes, _iterator=None)  # DataLoader.__setattr__ refuses new samplers.
+    return variant

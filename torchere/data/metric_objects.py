@@ -1,0 +1,85 @@
+"""torchmetrics objects: recognising them without importing the package, copying their state, and sharing them."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchere.data.nesting import map_tensors, move_to_device
+
+
+def is_metric(value: Any) -> bool:
+    package = sys.modules.get("torchmetrics")
+    return package is not None and isinstance(value, package.Metric)
+
+
+def holds_metric_state(value: Any) -> bool:
+    package = sys.modules.get("torchmetrics")
+    return package is not None and isinstance(value, (package.Metric, package.MetricCollection))
+
+
+def metric_states(module: nn.Module) -> dict[str, Any]:
+    """A copy of what each metric in the module has accumulated, which ``state_dict`` leaves out."""
+    metrics: Any = ((path, metric) for path, metric in module.named_modules() if is_metric(metric))
+    return {
+        path: (
+            metric.update_count,
+            map_tensors(metric.metric_state, lambda tensor: tensor.detach().to("cpu", copy=True)),
+        )
+        for path, metric in metrics
+    }
+
+
+def set_metric_states(module: nn.Module, states: dict[str, Any]) -> None:
+    metrics: dict[str, Any] = dict(module.named_modules())
+    for path in states.keys() & metrics.keys():
+        metric, (updates, values) = metrics[path], states[path]
+        for name, value in values.items():
+            setattr(metric, name, map_tensors(value, partial(Tensor.to, device=metric.device, copy=True)))
+        metric._update_count, metric._computed = updates, None
+
+
+class SharedMetric(nn.Module):
+    """A replica's handle on the original metric or collection. Calls take turns, on the original's device."""
+
+    target: Any
+
+    def __init__(self, target: Any, device: torch.device, lock: AbstractContextManager[Any]) -> None:
+        super().__init__()
+        vars(self).update(target=target, _device=device, _lock=lock, _last={})  # The target is no submodule.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            result = self._call(self.target, *args, **kwargs)
+            # What self.log(name, metric) reports for this step, before another replica overwrites it.
+            self._last.update({m: m._forward_cache for m in self.target.modules() if is_metric(m)})
+        return result
+
+    def last_value(self) -> Any:
+        return self._last.get(self.target)
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(*move_to_device(args, self._device), **move_to_device(kwargs, self._device))
+
+    def _handle(self, value: Any) -> Any:
+        if holds_metric_state(value):
+            member = SharedMetric(value, self._device, self._lock)
+            vars(member)["_last"] = self._last
+            return member
+        return partial(self._call, value) if callable(value) else value
+
+    def items(self) -> list[tuple[str, Any]]:
+        with self._lock:
+            return [(name, self._handle(member)) for name, member in self.target.items(copy_state=False)]
+
+    def __getitem__(self, name: str) -> Any:
+        with self._lock:
+            return self._handle(self.target[name])
+
+    def __getattr__(self, name: str) -> Any:
+        return self._handle(getattr(self.target, name))

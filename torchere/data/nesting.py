@@ -1,0 +1,88 @@
+"""Walking the containers that a batch is made of, and rebuilding them with their types."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key, index or field name. None for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    return None
+
+
+def rebuild(like: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same type as ``like`` that holds ``items``. ``like`` is not changed."""
+    if isinstance(like, (list, tuple)):
+        is_namedtuple = hasattr(like, "_fields")
+        return type(like)(*items.values()) if is_namedtuple else type(like)(items.values())
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return type(like)(items)  # type: ignore[call-arg]
+    new = copy.copy(like)
+    if isinstance(like, MutableMapping) and not isinstance(like, dict):
+        # A hand-made mapping keeps its items in a dict, which a shallow copy would share.
+        vars(new).update({name: copy.copy(v) for name, v in vars(like).items() if isinstance(v, dict)})
+    for key, item in items.items():
+        if isinstance(new, MutableMapping):
+            new[key] = item
+        else:
+            object.__setattr__(new, key, item)  # Serves frozen dataclasses and init=False fields.
+    return new
+
+
+def leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
+    """Everything in ``value`` that is no container, each with the expression that reaches it."""
+    items = children(value)
+    if items is None:
+        yield path, value
+        return
+    subscripted = isinstance(value, (Mapping, list, tuple))
+    for key, item in items.items():
+        yield from leaves(item, f"{path}[{key!r}]" if subscripted else f"{path}.{key}")
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor))
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    """A copy of ``value`` with ``function`` applied to every tensor in it."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, PackedSequence):
+        return value._replace(data=function(value.data))
+    items = children(value)
+    if items is None:
+        return value
+    return rebuild(value, {key: map_tensors(item, function) for key, item in items.items()})
+
+
+def move_to_device(batch: Any, device: torch.device) -> Any:
+    """A copy of ``batch`` on ``device``. An object with a ``to`` method of its own is asked to move itself."""
+    # A copy to the host must finish before it is read, and MPS does not keep the source alive.
+    non_blocking = device.type == "cuda"
+    if isinstance(batch, Tensor):
+        return batch.to(device, non_blocking=non_blocking)
+    if type(batch) in (list, tuple):  # The usual batch, spared a call for each tensor.
+        moved = list(batch)
+        for index, item in enumerate(batch):
+            is_tensor = isinstance(item, Tensor)
+            moved[index] = item.to(device, non_blocking=non_blocking) if is_tensor else move_to_device(item, device)
+        return type(batch)(moved)
+    if not isinstance(batch, (Mapping, type)) and callable(getattr(batch, "to", None)):
+        result = batch.to(device)
+        return batch if result is None else result
+    items = children(batch)
+    if items is None:
+        return batch
+    return rebuild(batch, {key: move_to_device(item, device) for key, item in items.items()})

@@ -1,0 +1,36 @@
+"""The errors that torchere raises, and the way it warns."""
+
+import sys
+import warnings
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class ConfigurationError(ValueError):
+    """The program asks for something that cannot work. The message names the cause and the fix."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be written, read or applied."""
+
+
+class RankError(RuntimeError):
+    """A rank failed, or the ranks of a job fell out of step."""
+
+
+class Preempted(SystemExit):
+    """The job was told to end, and has saved its work. The process exits as one ended by SIGTERM does."""
+
+    EXIT_CODE = 143
+
+    def __init__(self, code: int = EXIT_CODE) -> None:
+        super().__init__(code)
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the line of the user's program that led here."""
+    level = 1
+    while sys._getframe(level - 1).f_code.co_filename.startswith(_PACKAGE):
+        level += 1
+    warnings.warn(message, UserWarning, stacklevel=level)

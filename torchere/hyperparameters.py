@@ -1,0 +1,124 @@
+"""Remembering a constructor's arguments, so that a checkpoint can build the object again."""
+
+import copy
+import inspect
+import sys
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any, TypeVar
+
+from torchere.errors import CheckpointError, ConfigurationError
+from torchere.plain_values import NotPlainError, from_plain, to_plain
+
+T = TypeVar("T")
+
+
+class AttributeDict(dict[str, Any]):
+    """A dict whose items are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no hyperparameter {name!r}. There are: {', '.join(self) or 'none'}.")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+class HyperparametersMixin:
+    _hparams_name: str | None = None
+    """The one argument that held them all, if there was such a one."""
+    _log_hyperparams = False
+
+    @property
+    def hparams(self) -> AttributeDict:
+        hparams: AttributeDict = vars(self).setdefault("_hparams", AttributeDict())
+        return hparams
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """The values as they were saved, whatever has changed ``hparams`` since."""
+        return AttributeDict(vars(self).get("_hparams_initial", {}))
+
+    def save_hyperparameters(
+        self,
+        *args: Any,
+        ignore: Sequence[str] | str | None = None,
+        frame: FrameType | None = None,
+        logger: bool = True,
+    ) -> None:
+        """Call in ``__init__``. Keeps all its arguments, or those named, or the items of one dict or Namespace."""
+        arguments = _constructor_arguments(self, frame or sys._getframe(1))
+        values = {} if args else dict(arguments)
+        for arg in args:
+            if isinstance(arg, (Mapping, Namespace)):
+                values.update(vars(arg) if isinstance(arg, Namespace) else arg)
+                self._hparams_name = next((name for name, value in arguments.items() if value is arg), None)
+            elif isinstance(arg, str) and arg in arguments:
+                values[arg] = arguments[arg]
+            else:
+                raise ConfigurationError(
+                    f"save_hyperparameters({arg!r}): pass a dict, a Namespace, or names of arguments of "
+                    f"{type(self).__name__}(), which are: {', '.join(arguments)}."
+                )
+        ignored = [ignore] if isinstance(ignore, str) else ignore or ()
+        self.hparams.update({name: value for name, value in values.items() if name not in ignored})
+        vars(self).update(_hparams_initial=copy.copy(self.hparams), _log_hyperparams=logger)
+        if self._hparams_name and isinstance(arguments[self._hparams_name], Namespace):
+            vars(self)["_hparams_were_namespace"] = True
+
+
+def _constructor_arguments(instance: Any, frame: FrameType | None) -> dict[str, Any]:
+    """The arguments of every ``__init__`` under way for ``instance``. A subclass's win over its base's."""
+    arguments: dict[str, Any] = {}
+    while frame is not None:
+        names, _, keywords, local = inspect.getargvalues(frame)
+        if frame.f_code.co_name == "__init__" and names and local.get(names[0]) is instance:
+            arguments |= {name: local[name] for name in names[1:] if name in local} | local.get(keywords or "", {})
+        frame = frame.f_back
+    return arguments
+
+
+def storable(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The values that can be stored as plain data, so stored, and the names of the others."""
+    stored, left_out = {}, []
+    for name, value in values.items():
+        try:
+            stored[name] = to_plain(value)
+        except NotPlainError:
+            left_out.append(name)
+    return stored, left_out
+
+
+def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[str, Any]:
+    if not owner.hparams:
+        return {}
+    entries = {
+        "hyper_parameters": storable(owner.hparams)[0],
+        "hparams_name": owner._hparams_name or "kwargs",
+    }
+    if "_hparams_were_namespace" in vars(owner):
+        entries["hparams_container"] = "namespace"
+    return {prefix + key: value for key, value in entries.items()}
+
+
+def construct(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, Any], prefix: str = "") -> T:
+    """Call ``cls`` with the hyperparameters in ``checkpoint``, of which ``overrides`` replace some."""
+    signature = inspect.signature(cls.__init__)
+    stored = checkpoint.get(f"{prefix}hyper_parameters", {})
+    values = {name: from_plain(value) for name, value in stored.items() if name not in overrides}
+    if (whole := checkpoint.get(f"{prefix}hparams_name")) in signature.parameters and whole != "kwargs":
+        inner = {name: overrides.pop(name) for name in list(overrides) if name not in signature.parameters}
+        as_namespace = checkpoint.get(f"{prefix}hparams_container") == "namespace"
+        values = {str(whole): Namespace(**values | inner) if as_namespace else AttributeDict(values | inner)}
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        values = {name: value for name, value in values.items() if name in signature.parameters}
+    try:
+        signature.bind(None, **values | overrides)
+    except TypeError as error:
+        raise CheckpointError(
+            f"Cannot build a {cls.__name__} from the checkpoint: {error}. Pass what it lacks to load_from_checkpoint "
+            "by keyword; save_hyperparameters() in __init__ stores all that is plain data."
+        ) from None
+    return cls(**values | overrides)

@@ -1,0 +1,44 @@
+"""What a logger does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from torchere.data.dealing import Ranks
+
+
+class Logger(ABC):
+    """Receives metrics and hyperparameters. The Trainer passes them on rank 0 alone."""
+
+    @property
+    def name(self) -> str | None:
+        return None
+
+    @property
+    def version(self) -> int | str | None:
+        return None
+
+    @property
+    def root_dir(self) -> str | None:
+        """The folder of all runs of this name, if the logger has one."""
+        return None
+
+    @property
+    def log_dir(self) -> str | None:
+        """This run's folder, if the logger has one. Checkpoints go there too."""
+        return None
+
+    def open(self, ranks: Ranks) -> None:
+        """Called on all ranks as a run starts: the moment to agree on a version."""
+
+    @abstractmethod
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None: ...
+
+    def log_hyperparams(self, params: Mapping[str, Any]) -> None: ...
+
+    def save(self) -> None:
+        """Write what is buffered."""
+
+    def finalize(self, status: str) -> None:
+        """Called as a run ends, with ``"success"`` or ``"failed"``."""
+        self.save()

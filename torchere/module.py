@@ -1,0 +1,263 @@
+"""A model together with its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchere.checkpoint_format import check_format, weights_or_explanation
+from torchere.data.nesting import children, rebuild
+from torchere.errors import ConfigurationError, warn
+from torchere.hooks import DataHooks, ModuleHooks
+from torchere.hyperparameters import HyperparametersMixin, construct
+from torchere.plugins.io import TorchCheckpointIO
+from torchere.plugins.io.base import Location
+
+if TYPE_CHECKING:
+    from torchere.callbacks import Callback
+    from torchere.loggers import Logger
+    from torchere.trainer import Trainer
+
+M = TypeVar("M", bound="Module")
+
+
+class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
+    """An ``nn.Module`` that says what one step of training, validation, testing and prediction is."""
+
+    automatic_optimization = True
+    """False leaves ``manual_backward``, ``step`` and ``zero_grad`` to ``training_step``."""
+    strict_loading = True
+
+    _trainer: Trainer | None = None
+
+    # What a subclass defines
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """``(batch, batch_idx)``. Return the loss, a dict with ``"loss"``, or None to skip the batch.
+
+        The dict may hold ``"loss_weight"``: how many terms the loss is the mean of, if not the batch's samples.
+        """
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """``(batch, batch_idx)``, and ``dataloader_idx`` too if there are several loaders."""
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Like ``validation_step``."""
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        return self(batch)
+
+    def configure_optimizers(self) -> Any:
+        """An optimizer, a list of them, two lists (optimizers and schedulers), or dicts of optimizer and scheduler."""
+
+    def configure_callbacks(self) -> list[Callback] | Callback:
+        """Callbacks that this module needs. Each replaces the Trainer's of the same class."""
+        return []
+
+    # The parts of an automatic update, for a subclass that does one differently
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        loss.backward(*args, **kwargs)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        optimizer.zero_grad()
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+    ) -> None:
+        """The gradients are ready when this is called. The closure's first call only returns the loss."""
+        optimizer.step(closure=optimizer_closure)
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        scheduler.step(*([] if metric is None else [metric]))
+
+    # What a step may ask
+
+    @property
+    def trainer(self) -> Trainer:
+        if self._trainer is None:
+            raise ConfigurationError(f"This {type(self).__name__} has no trainer until it is passed to one.")
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        for module in self.modules():
+            if isinstance(module, Module):
+                module._trainer = trainer
+
+    @property
+    def device(self) -> torch.device:
+        for tensor in chain(self.parameters(), self.buffers()):
+            return tensor.device
+        return self._trainer.strategy.root_device if self._trainer else torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        floats = (tensor.dtype for tensor in chain(self.parameters(), self.buffers()) if tensor.is_floating_point())
+        return next(floats, torch.get_default_dtype())
+
+    @property
+    def current_epoch(self) -> int:
+        return self._trainer.current_epoch if self._trainer else 0
+
+    @property
+    def global_step(self) -> int:
+        return self._trainer.global_step if self._trainer else 0
+
+    @property
+    def global_rank(self) -> int:
+        return self._trainer.global_rank if self._trainer else 0
+
+    @property
+    def local_rank(self) -> int:
+        return self._trainer.local_rank if self._trainer else 0
+
+    @property
+    def logger(self) -> Logger | None:
+        return self._trainer.logger if self._trainer else None
+
+    @property
+    def loggers(self) -> list[Logger]:
+        return self._trainer.loggers if self._trainer else []
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """``print``, on rank 0 alone."""
+        if self.global_rank == 0:
+            print(*args, **kwargs)
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        sync_dist: bool = False,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """Record a number, a one-element tensor or a torchmetrics object. It never waits for the device.
+
+        Training steps log ``on_step`` by default, and everything else ``on_epoch``. An epoch's value is reduced
+        over all ranks, weighing each step by ``batch_size``. Step values are reduced only with ``sync_dist``.
+        """
+        if self._trainer is None:
+            warn("self.log() records nothing here, because no Trainer is running this module.")
+            return
+        options = (prog_bar, logger is not False, on_step, on_epoch, reduce_fx, sync_dist, rank_zero_only)
+        self._trainer.metrics.log(name, value, options, batch_size, add_dataloader_idx)
+
+    def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        """``log`` each item, with the same options. A torchmetrics ``MetricCollection`` will do."""
+        is_collection = hasattr(dictionary, "compute_groups")
+        for name, value in dictionary.items(**({"copy_state": False} if is_collection else {})):
+            self.log(name, value, *args, **kwargs)
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Every rank's version of each tensor or number in ``data``. See the training type's ``all_gather``."""
+        return self.trainer.strategy.all_gather(_as_tensors(data, self.device), group, sync_grads)
+
+    # Manual optimisation
+
+    def optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        """The optimizer, or a list if there are several. Their ``step`` minds precision and strategy."""
+        optimizers = self.trainer.updates.managed if use_pl_optimizer else self.trainer.optimizers
+        return optimizers[0] if len(optimizers) == 1 else optimizers
+
+    def lr_schedulers(self) -> Any:
+        """The scheduler, a list if there are several, or None."""
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        return schedulers[0] if len(schedulers) == 1 else schedulers or None
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self.trainer.updates.manual_backward(loss, *args, **kwargs)
+
+    def clip_gradients(
+        self,
+        optimizer: Any,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Clip the true gradients, by ``"norm"`` or by ``"value"``. What is left out is the Trainer's setting."""
+        self.trainer.updates.clip(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def toggle_optimizer(self, optimizer: Any) -> None:
+        """Freeze the parameters of all other optimizers, until ``untoggle_optimizer``."""
+        own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        groups = (group for other in self.trainer.optimizers for group in other.param_groups)
+        frozen = [p for group in groups for p in group["params"] if p.requires_grad and p not in own]
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        vars(self).setdefault("_toggled_off", []).extend(frozen)
+
+    def untoggle_optimizer(self, optimizer: Any) -> None:
+        for parameter in vars(self).pop("_toggled_off", ()):
+            parameter.requires_grad_(True)
+
+    @contextmanager
+    def toggled_optimizer(self, optimizer: Any) -> Iterator[None]:
+        self.toggle_optimizer(optimizer)
+        try:
+            yield
+        finally:
+            self.untoggle_optimizer(optimizer)
+
+    # Outside a run
+
+    def freeze(self) -> None:
+        self.requires_grad_(False).eval()
+
+    def unfreeze(self) -> None:
+        self.requires_grad_(True).train()
+
+    @classmethod
+    def load_from_checkpoint(
+        cls: type[M],
+        checkpoint_path: Location,
+        map_location: torch.device | str | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> M:
+        """Build the module from a checkpoint, on the CPU or on ``map_location``.
+
+        ``kwargs`` replace or add to the saved hyperparameters. ``weights_only=False`` lets the file run code.
+        """
+        checkpoint = TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only)
+        check_format(checkpoint, checkpoint_path)
+        module = construct(cls, checkpoint, kwargs)
+        module.configure_model()
+        module.on_load_checkpoint(checkpoint)
+        with weights_or_explanation(module, checkpoint_path):
+            module.load_state_dict(checkpoint["state_dict"], module.strict_loading if strict is None else strict)
+        return module if map_location is None else module.to(map_location)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle leaves the Trainer behind."""
+        state: dict[str, Any] = super().__getstate__()
+        state.pop("_trainer", None)
+        return state
+
+
+def _as_tensors(data: Any, device: torch.device) -> Any:
+    if isinstance(data, (bool, int, float)) or (hasattr(data, "__array__") and not isinstance(data, Tensor)):
+        return torch.as_tensor(data, device=device)
+    items = children(data)
+    return data if items is None else rebuild(data, {key: _as_tensors(item, device) for key, item in items.items()})

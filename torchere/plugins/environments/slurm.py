@@ -1,0 +1,75 @@
+"""Slurm's srun."""
+
+import os
+import re
+import subprocess
+
+from torchere.plugins.environments.base import ClusterEnvironment, port_of_job
+
+_FIRST_RESERVED_STEP = 0xFFFFFFF0  # From here up, step ids mean batch scripts and interactive shells.
+
+
+class SLURMEnvironment(ClusterEnvironment):
+    @staticmethod
+    def detect() -> bool:
+        # A batch script or a shell in an allocation has SLURM_NTASKS too, but is a single process.
+        step = os.environ.get("SLURM_STEP_ID", "")
+        started_by_srun = step.isdigit() and int(step) < _FIRST_RESERVED_STEP
+        has_other_tasks = int(os.environ.get("SLURM_NTASKS", 1)) > 1
+        is_a_terminal = "SLURM_PTY_PORT" in os.environ
+        return started_by_srun and has_other_tasks and not is_a_terminal
+
+    @property
+    def main_address(self) -> str:
+        return os.environ.get("MASTER_ADDR") or first_host(os.environ["SLURM_STEP_NODELIST"])
+
+    @property
+    def main_port(self) -> int:
+        return port_of_job(f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}")
+
+    def world_size(self) -> int:
+        return int(os.environ["SLURM_NTASKS"])
+
+    def global_rank(self) -> int:
+        return int(os.environ["SLURM_PROCID"])
+
+    def local_rank(self) -> int:
+        return int(os.environ["SLURM_LOCALID"])
+
+    def node_rank(self) -> int:
+        return int(os.environ["SLURM_NODEID"])
+
+    def local_world_size(self) -> int:
+        return self._tasks_per_node()[self.node_rank()]
+
+    def num_nodes(self) -> int:
+        return len(self._tasks_per_node())
+
+    def _tasks_per_node(self) -> list[int]:
+        """``2(x2),1`` means ``[2, 2, 1]``."""
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
+        return [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))]
+
+
+def first_host(node_list: str) -> str:
+    """``r[1-2]n[03-04],x`` begins with ``r1n03``."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def can_requeue() -> bool:
+    """Whether this process is part of a Slurm job, however it was started within it."""
+    return "SLURM_JOB_ID" in os.environ
+
+
+def requeue() -> str:
+    """Put this job back in the queue, and say how that went."""
+    job = os.environ["SLURM_JOB_ID"]  # Each task of an array has an id of its own.
+    try:
+        done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"Could not requeue job {job}: {error}. Submit it again."
+    return (
+        f"Could not requeue job {job}: {done.stderr.strip()}. Submit it again."
+        if done.returncode
+        else f"Requeued job {job}."
+    )

@@ -1,0 +1,27 @@
+"""What checkpoint storage does."""
+
+from abc import ABC, abstractmethod
+from os import PathLike
+from typing import Any
+
+Location = str | PathLike[str]
+"""A local path, or a URL that fsspec knows."""
+
+
+class CheckpointIO(ABC):
+    """Stores checkpoints. Rank 0 alone saves and removes; every rank loads."""
+
+    @abstractmethod
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
+        """Write the checkpoint. If this fails, what was at ``path`` must still be there."""
+
+    @abstractmethod
+    def load_checkpoint(self, path: Location, weights_only: bool | None = None) -> dict[str, Any]:
+        """Read a checkpoint onto the CPU. Only ``weights_only=False`` allows code in it to run."""
+
+    @abstractmethod
+    def remove_checkpoint(self, path: Location) -> None:
+        """Delete a checkpoint, if it is there."""
+
+    def teardown(self) -> None:
+        """Finish whatever is still being written. The plugin may be used again afterwards."""

@@ -1,0 +1,75 @@
+"""Checkpoints as ``torch.save`` files, on any file system that fsspec knows."""
+
+import io
+import os
+import pickle
+import posixpath
+import uuid
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from torchere.errors import CheckpointError
+from torchere.plugins.io.base import CheckpointIO, Location
+
+
+def file_system(path: Location, storage_options: Any = None) -> tuple[Any, str]:
+    """The fsspec file system that holds ``path``, and the path within it."""
+    import fsspec  # Slow to import, and many runs never save.
+
+    if "://" not in os.fspath(path):  # In a plain file name, "::" is text and not fsspec's chaining.
+        return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(path))
+    system, inner = fsspec.url_to_fs(os.fspath(path), **(storage_options or {}))
+    return system, inner
+
+
+class TorchCheckpointIO(CheckpointIO):
+    """Writes a temporary file beside the target, syncs it and renames it, so a crash never leaves half a file."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
+        system, target = file_system(path, storage_options)
+        folder = posixpath.dirname(target)
+        temporary = posixpath.join(folder, f".{uuid.uuid4().hex}.partial")
+        try:
+            if system.isdir(target):
+                raise IsADirectoryError("it is a folder; add a file name")
+            system.makedirs(folder, exist_ok=True)
+            with system.open(temporary, "wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                with suppress(io.UnsupportedOperation):  # A remote file is durable once it is closed.
+                    os.fsync(file.fileno())
+            system.mv(temporary, target)
+        except Exception as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides it.
+            raise CheckpointError(
+                f"Could not write the checkpoint {path}: {cause}. Any earlier file there is unchanged."
+            ) from error
+        finally:
+            if system.exists(temporary):
+                system.rm_file(temporary)
+
+    def load_checkpoint(self, path: Location, weights_only: bool | None = None) -> dict[str, Any]:
+        system, source = file_system(path)
+        if not system.isfile(source):
+            raise FileNotFoundError(f"There is no checkpoint file at {path}.")
+        try:
+            with system.open(source, "rb") as file:
+                checkpoint: dict[str, Any] = torch.load(file, "cpu", weights_only=weights_only is not False)
+        except Exception as error:
+            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+                raise CheckpointError(
+                    f"The checkpoint {path} holds Python objects, and loading them can run code. "
+                    "If you trust the file, pass weights_only=False."
+                ) from error
+            raise CheckpointError(
+                f"Could not read {path} ({type(error).__name__}). It is cut short, damaged or no checkpoint: "
+                "copy it again, or use an earlier one."
+            ) from error
+        return checkpoint
+
+    def remove_checkpoint(self, path: Location) -> None:
+        system, target = file_system(path)
+        with suppress(FileNotFoundError):
+            system.rm_file(target)

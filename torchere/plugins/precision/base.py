@@ -1,0 +1,105 @@
+"""What a precision plugin does. The base class itself is plain float32."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchere.registry import Registry
+
+_UNCHANGED = nullcontext()
+
+
+class PrecisionPlugin:
+    """Owns the number format: converting model and inputs, the forward context, and loss scaling.
+
+    It knows nothing of ranks or wrappers. Methods stand in the order in which they are called.
+    """
+
+    kind: ClassVar[str] = "precision"
+
+    precision: str = "32-true"
+    """The format, as ``trainer.precision`` reports it."""
+    precision_name: str | None = None
+    """The registered name that built this plugin, if one did."""
+    dtype: torch.dtype = torch.float32
+    """What the forward pass computes in. The accelerator refuses a type that its devices lack."""
+    scales_loss: bool = False
+    """Whether gradients are scaled, and a step is skipped when they overflow."""
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("32-true", cls, "float32 throughout")
+        registry.alias("32", "32-true")
+
+    def assign_device(self, device: torch.device) -> None:
+        """Learn the device, when the Trainer is built. Raise ``ConfigurationError`` to refuse it."""
+
+    def convert_module(self, module: nn.Module) -> None:
+        """Change the module's parameters and buffers in place, before optimizers are built."""
+
+    def connect(self, module: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:
+        """Meet the placed module and its optimizers, before they are wrapped. Return the optimizers to use."""
+        return optimizers
+
+    def convert_input(self, batch: Any) -> Any:
+        return batch
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        """Entered around every step, and again in each thread that runs a replica."""
+        return _UNCHANGED
+
+    def train_step_context(self) -> AbstractContextManager[Any]:
+        return self.forward_context()
+
+    def val_step_context(self) -> AbstractContextManager[Any]:
+        return self.forward_context()
+
+    def test_step_context(self) -> AbstractContextManager[Any]:
+        return self.forward_context()
+
+    def predict_step_context(self) -> AbstractContextManager[Any]:
+        return self.forward_context()
+
+    def outside_forward(self) -> AbstractContextManager[Any]:
+        """Suspends the forward context while a manual ``training_step`` runs a backward pass or a step."""
+        return _UNCHANGED
+
+    def backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
+        """Scale the loss, if this format needs it, and pass it to ``differentiate``."""
+        differentiate(loss)
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        """Leave true gradients on ``main_params(optimizer)``. May be called more than once before a step."""
+
+    def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        """The tensors that the optimizer updates, whose gradients are clipped."""
+        for group in optimizer.param_groups:
+            yield from group["params"]
+
+    def optimizer_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool:
+        """Call ``step``, or skip it. Return whether it was called."""
+        step()
+        return True
+
+    def update_scale(self) -> None:
+        """Called once an update's optimizers have all had their turn."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    def teardown(self) -> None:
+        """Let go of the run's module and optimizers."""
+
+
+class MixedPrecisionPlugin(PrecisionPlugin):
+    """The base of plugins that compute in half precision and keep float32 weights."""
+
+    precision = "16-mixed"
+    dtype = torch.float16

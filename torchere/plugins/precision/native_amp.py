@@ -1,0 +1,155 @@
+"""torch's own automatic mixed precision."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from torchere.errors import ConfigurationError
+from torchere.plugins.precision.base import MixedPrecisionPlugin
+from torchere.registry import Registry
+
+_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+class _Step:
+    """What the scaler sees in place of an optimizer. It calls ``step`` only if the gradients are finite.
+
+    A fused optimizer would be called either way, and nothing would tell us that it skipped.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.param_groups = optimizer.param_groups
+        self.run: Callable[[], Any] = optimizer.step
+
+    def step(self) -> bool:
+        self.run()
+        return True
+
+
+class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
+    """Autocast to float16, with loss scaling, or to bfloat16, which needs none.
+
+    ``device`` defaults to the accelerator's, and ``scaler`` to a ``torch.amp.GradScaler`` for it.
+    """
+
+    def __init__(
+        self, precision: str | int = "16-mixed", device: str | None = None, scaler: GradScaler | None = None
+    ) -> None:
+        self.precision = f"{str(precision).removesuffix('-mixed')}-mixed"
+        if self.precision not in _DTYPES:
+            raise ConfigurationError(f'Mixed precision is "16-mixed" or "bf16-mixed", not {precision!r}.')
+        self.dtype = _DTYPES[self.precision]
+        self.scales_loss = self.dtype is torch.float16
+        if scaler is not None and not self.scales_loss:
+            raise ConfigurationError('"bf16-mixed" has the range of float32 and uses no scaler. Leave it out.')
+        self.device = None if device is None else torch.device(device).type
+        self._scaler = scaler
+        self._optimizers: list[Optimizer] = []
+        self._unscaled: dict[Optimizer, _Step] = {}
+        self._finished: list[tuple[Optimizer, _Step]] = []  # Kept alive: the scaler knows a step by its id.
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("16-mixed", cls, "float16 autocast with loss scaling", precision="16-mixed")
+        registry.register("bf16-mixed", cls, "bfloat16 autocast", precision="bf16-mixed")
+        registry.alias("16", "16-mixed")
+        registry.alias("bf16", "bf16-mixed")
+
+    @property
+    def scaler(self) -> GradScaler | None:
+        # Built late, because a CUDA scaler starts the driver, after which a process cannot fork.
+        if self._scaler is None and self.scales_loss:
+            self._scaler = GradScaler(self._device_type)
+        return self._scaler
+
+    @property
+    def _device_type(self) -> str:
+        return self.device or "cpu"
+
+    def assign_device(self, device: torch.device) -> None:
+        if self.device not in (None, device.type):
+            raise ConfigurationError(
+                f"{type(self).__name__}(device={self.device!r}) cannot run on the {device.type} accelerator. "
+                "Leave device out, and it follows the accelerator."
+            )
+        if not torch.amp.autocast_mode.is_autocast_available(device.type):
+            raise ConfigurationError(
+                f"precision={self.precision!r} needs autocast, which the {device.type} accelerator lacks. "
+                'Use precision="32-true" or "bf16-true".'
+            )
+        self.device = device.type
+
+    def connect(self, module: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:
+        trained = (p for optimizer in optimizers for p in self.main_params(optimizer) if p.requires_grad)
+        if self.scales_loss and any(parameter.dtype is torch.float16 for parameter in trained):
+            raise ConfigurationError(
+                'precision="16-mixed" trains float32 weights, but this model has float16 ones. '
+                'Call model.float() first, or use precision="16-true".'
+            )
+        self._optimizers = optimizers
+        return optimizers
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device_type, self.dtype)
+
+    @contextmanager
+    def outside_forward(self) -> Iterator[None]:
+        with torch.autocast(self._device_type, enabled=False):
+            yield
+        torch.clear_autocast_cache()  # Or the next forward pass would use casts of the old weights.
+
+    def backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
+        scaler = self.scaler
+        differentiate(scaler.scale(loss) if scaler else loss)
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        scaler = self.scaler
+        if scaler and optimizer not in self._unscaled and self._gradients(optimizer):
+            scaler.scale(torch.zeros((), device=self._device_type))  # A rank may not have scaled a loss yet.
+            self._unscaled[optimizer] = _Step(optimizer)
+            scaler.unscale_(self._unscaled[optimizer])  # type: ignore[arg-type]
+
+    def optimizer_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool:
+        scaler = self.scaler
+        if not scaler:
+            return super().optimizer_step(optimizer, step)
+        self.unscale(optimizer)
+        if optimizer not in self._unscaled:  # It has no gradients.
+            return False
+        guarded = self._unscaled.pop(optimizer)
+        guarded.run = step
+        self._finished.append((optimizer, guarded))
+        return bool(scaler.step(guarded))  # type: ignore[arg-type]
+
+    def update_scale(self) -> None:
+        scaler = self.scaler
+        if not scaler or not (self._finished or self._unscaled):
+            return
+        done = {optimizer for optimizer, _ in self._finished} | set(self._unscaled)
+        # An optimizer that is still accumulating holds gradients at the old scale.
+        waiting = [grad for other in self._optimizers if other not in done for grad in self._gradients(other)]
+        before = scaler.get_scale() if waiting else None
+        scaler.update()
+        if before and (change := scaler.get_scale() / before) != 1:
+            torch._foreach_mul_(waiting, change)
+        self._finished.clear()
+        self._unscaled.clear()
+
+    def _gradients(self, optimizer: Optimizer) -> list[Tensor]:
+        return [p.grad for p in self.main_params(optimizer) if p.grad is not None]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaler.state_dict() if self.scaler else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.scaler and state_dict:
+            self.scaler.load_state_dict(state_dict)
+
+    def teardown(self) -> None:
+        self.update_scale()  # After an exception, the scaler may be in the middle of an update.
+        self._optimizers = []

@@ -1,0 +1,68 @@
+"""Seeding, saving and restoring the global generators of torch, numpy and ``random``."""
+
+import os
+import random
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from torchere.errors import ConfigurationError
+from torchere.rank_zero import rank_zero_only
+
+_SEEDS = range(2**32)  # What numpy accepts.
+
+
+def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
+    """Seed torch, numpy and ``random``, and return the seed.
+
+    Without ``seed`` it is ``PL_GLOBAL_SEED`` from the environment, or else 0. With ``workers``, loader
+    workers draw different numbers on each rank even where the loader is not dealt.
+    """
+    seed = int(os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed)
+    if seed not in _SEEDS:
+        raise ConfigurationError(f"seed_everything({seed}): choose a seed from 0 to {_SEEDS[-1]}.")
+    os.environ["PL_GLOBAL_SEED"] = str(seed)
+    os.environ["PL_SEED_WORKERS"] = str(int(workers))
+    _seed_generators(seed)
+    if verbose and rank_zero_only.rank == 0:
+        print(f"Seed: {seed}", file=sys.stderr)
+    return seed
+
+
+def workers_are_seeded() -> bool:
+    """Whether the program called ``seed_everything(workers=True)``."""
+    return os.environ.get("PL_SEED_WORKERS") == "1"
+
+
+def branch_off(rank: int) -> None:
+    """Move to a random stream that depends on the current one and on ``rank``."""
+    _seed_generators((int(torch.randint(len(_SEEDS), ())) + rank) % len(_SEEDS))
+
+
+def _seed_generators(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if find_spec("numpy"):
+        import_module("numpy").random.seed(seed)
+
+
+def host_random_state() -> dict[str, Any]:
+    """The state of the three generators, as tensors and plain values that a checkpoint can hold."""
+    version, words, gauss = random.getstate()
+    state = {"torch": torch.get_rng_state(), "python": (version, torch.tensor(words), gauss)}
+    if numpy := sys.modules.get("numpy"):
+        name, keys, *rest = numpy.random.get_state()
+        state["numpy"] = (name, torch.from_numpy(keys.astype("int64")), *rest)
+    return state
+
+
+def set_host_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    if "numpy" in state and (numpy := sys.modules.get("numpy")):
+        name, keys, *rest = state["numpy"]
+        numpy.random.set_state((name, keys.numpy().astype("uint32"), *rest))

@@ -1,0 +1,242 @@
+"""What a training type does. The defaults are those of a single process."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchere.data.nesting import move_to_device
+from torchere.errors import ConfigurationError
+from torchere.plugins.environments import ClusterEnvironment
+from torchere.plugins.io import CheckpointIO, TorchCheckpointIO
+from torchere.registry import Registry
+
+T = TypeVar("T")
+
+Backward = Callable[[Tensor], None]
+"""Differentiates a loss. What else it does, such as scaling, is not the training type's concern."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One of the module's four steps, worked out once for a run."""
+
+    name: str
+    """The method to call, such as ``"training_step"``."""
+    context: Callable[[], AbstractContextManager[Any]]
+    """Already entered in the calling thread. Any other thread that runs the step must enter it too."""
+    end: Callable[[Any], Any] | None = None
+    """The module's ``training_step_end`` or the like, if it has one."""
+
+
+class TrainingTypePlugin(ABC):
+    """Owns ranks, the wrapping of model and optimizers, gradient synchronisation and collectives.
+
+    It knows nothing of precision or of the Trainer.
+    """
+
+    kind: ClassVar[str] = "strategy"
+
+    strategy_name: str = "custom"
+    supports_manual_optimization: ClassVar[bool] = True
+    supports_inference_mode: ClassVar[bool] = True
+    cluster_environment: ClusterEnvironment | None = None
+    """Set by training types that span processes."""
+
+    module: nn.Module
+    """The user's module, from ``connect`` on."""
+    model: nn.Module
+    """The same inside this training type's wrapper, if it has one."""
+
+    def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
+        self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
+        self.given_plugins: list[Any] = [checkpoint_io] if checkpoint_io else []
+        """What the constructor was given, which ``Trainer(plugins=...)`` must not contradict."""
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register(cls.strategy_name, cls)
+
+    # Devices and ranks
+
+    @property
+    @abstractmethod
+    def devices(self) -> list[torch.device]:
+        """This node's devices. Empty until they are given to the constructor or assigned."""
+
+    @abstractmethod
+    def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:
+        """Take this node's devices, when the Trainer is built. Raise ``ConfigurationError`` to refuse them."""
+
+    def default_device_count(self, available: int) -> int:
+        """How many devices ``devices="auto"`` means."""
+        return available
+
+    @property
+    def root_device(self) -> torch.device:
+        """The device that holds this process's module."""
+        return self.devices[self.local_rank] if self.devices else torch.device("cpu")
+
+    @property
+    def batch_device(self) -> torch.device:
+        """Where ``batch_to_device`` puts a batch, and so where one can be copied ahead of time."""
+        return self.root_device
+
+    @property
+    def global_rank(self) -> int:
+        return 0
+
+    @property
+    def local_rank(self) -> int:
+        return 0
+
+    @property
+    def node_rank(self) -> int:
+        return 0
+
+    @property
+    def world_size(self) -> int:
+        return 1
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.global_rank == 0
+
+    def needs_sync_batchnorm(self) -> bool:
+        """Whether ``sync_batchnorm=True`` means converting layers. Raises where their statistics cannot be shared."""
+        if self.world_size == 1 and len(self.devices) == 1:
+            return False
+        if self.world_size == 1 or self.root_device.type == "cpu":
+            raise ConfigurationError(
+                f"sync_batchnorm=True cannot work with strategy={self.strategy_name!r} on the {self.root_device.type}: "
+                'torch\'s SyncBatchNorm needs strategy="ddp" on GPUs. Leave it out, or use GroupNorm.'
+            )
+        return True
+
+    # Set-up, in the order of the calls
+
+    def launch(self, work: Callable[[], T], report: Callable[[T], Any], receive: Callable[[Any], T]) -> T:
+        """Run ``work`` on every rank.
+
+        If this process is not one of them, it returns ``receive(report(result))``, where ``report`` runs on rank 0.
+        """
+        return work()
+
+    def connect(self, module: nn.Module) -> None:
+        self.module = self.model = module
+
+    def model_to_device(self) -> None:
+        self.module.to(self.root_device)
+
+    def shard_parameters(self) -> None:
+        """Replace the module's parameters by shards, before optimizers are built on them."""
+
+    def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        """Wrap ``self.model`` and the optimizers for training. Return the optimizers to use."""
+        return optimizers
+
+    # One update
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        return move_to_device(batch, device or self.root_device)
+
+    def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        """Call the step. ``args`` begins with the batch."""
+        output = getattr(self.module, step.name)(*args)
+        return step.end(output) if step.end else output
+
+    def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
+        """Add to this rank's gradients. More will follow before the update. ``loss`` is None if it has nothing."""
+        if loss is not None:
+            backward(loss)
+
+    def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
+        """The last backward pass of an update: leave the mean of the ranks' gradients, and ``agree`` on ``votes``.
+
+        Every rank calls this, with None for ``loss`` if it has nothing to add.
+        """
+        if loss is not None:
+            backward(loss)
+        return self.agree(votes)
+
+    def agree_on_overflow(self, parameters: Iterable[Tensor]) -> None:
+        """If any rank has a non-finite gradient, give every rank one. Ranks that share all gradients agree already."""
+
+    def clip_grad_norm(self, optimizer: Optimizer, parameters: Iterable[Tensor], max_norm: float) -> None:
+        """Clip by the norm of the whole gradient, wherever its parts live."""
+        nn.utils.clip_grad_norm_(parameters, max_norm)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        return optimizer.step(**kwargs) if closure is None else optimizer.step(closure=closure, **kwargs)
+
+    # Collectives: all ranks call each of these together
+
+    def agree(self, numbers: Sequence[float]) -> Sequence[float]:
+        """Each number's sum over the ranks."""
+        return numbers
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """The ``"mean"``, ``"sum"``, ``"min"`` or ``"max"`` over the ranks of each tensor in a collection."""
+        return tensor
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Whether all ranks say yes; with ``all=False``, whether any does."""
+        (yes,) = self.agree([bool(decision)])
+        return yes == self.world_size if all else yes > 0
+
+    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Every rank's version of each tensor in a collection. A single process gets its own back, unchanged."""
+        return tensor
+
+    def gather_objects(self, obj: T, purpose: str = "gather_objects") -> list[T]:
+        """Every rank's object, in rank order. ``purpose`` names the call if the ranks are out of step."""
+        return [obj]
+
+    def gather_on_rank_zero(self, obj: T) -> list[T] | None:
+        """The same, for large objects that only rank 0 needs. The others get None."""
+        return [obj]
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return obj
+
+    def barrier(self, name: str | None = None) -> None:
+        pass
+
+    def wait_for(self, task: Callable[[], None]) -> None:
+        """Run ``task``, then wait for all ranks to finish theirs, however long that takes."""
+        task()
+
+    def ragged_round(self) -> AbstractContextManager[None]:
+        """Entered around the user's code while other ranks have no batch, and so could not join a collective."""
+        return nullcontext()
+
+    def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
+        """Give every rank the buffers of rank ``src``, and its parameters too if asked."""
+
+    # Checkpoints
+
+    def module_state(self) -> dict[str, Any]:
+        """The whole, plain module's ``state_dict``. All ranks call this; rank 0's result is saved."""
+        return self.module.state_dict()
+
+    def load_module_state(self, state: dict[str, Any], strict: bool = True) -> None:
+        self.module.load_state_dict(state, strict=strict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The ``state_dict`` that the unwrapped, unsharded optimizer would have."""
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+
+    def teardown(self) -> None:
+        """Unwrap the model, move it to the CPU and free the device's cached memory."""
+        if hasattr(self, "module"):
+            self.model = self.module.cpu()
+        if empty_cache := getattr(getattr(torch, self.root_device.type, None), "empty_cache", None):
+            empty_cache()

@@ -1,0 +1,187 @@
+"""The base of training types with one process for each device."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from torchere.data.nesting import map_tensors, tensors_in
+from torchere.errors import ConfigurationError, RankError
+from torchere.plugins.environments import (
+    ClusterEnvironment,
+    LocalEnvironment,
+    ProcessGroupEnvironment,
+    detect_environment,
+)
+from torchere.plugins.io import CheckpointIO
+from torchere.strategies import collectives, metric_sync, process_group
+from torchere.strategies.base import Backward
+from torchere.strategies.launchers import Launcher, ending_together, launcher_for
+from torchere.strategies.parallel import ParallelStrategy
+
+T = TypeVar("T")
+
+
+class DistributedStrategy(ParallelStrategy):
+    """Starts or adopts the ranks and offers their collectives. A subclass says how gradients are averaged.
+
+    ``launcher`` starts the ranks when nothing else has: ``"popen"`` reruns the script, ``"spawn"`` and
+    ``"fork"`` are multiprocessing's. ``start_method`` is Lightning's name for it.
+    """
+
+    supports_inference_mode = False  # gloo writes its results from threads that are outside it.
+    cluster_environment: ClusterEnvironment
+
+    def __init__(
+        self,
+        parallel_devices: Iterable[torch.device | str] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta = timedelta(minutes=30),
+        launcher: Launcher | str | None = None,
+        start_method: str | None = None,
+    ) -> None:
+        super().__init__(parallel_devices, checkpoint_io)
+        if launcher and start_method:
+            raise ConfigurationError("launcher and start_method are two names for one choice. Pass only one.")
+        if not isinstance(timeout, timedelta):
+            raise ConfigurationError(f"timeout={timeout!r}: pass a datetime.timedelta, such as timedelta(minutes=5).")
+        self.cluster_environment = cluster_environment or detect_environment()
+        self.given_plugins += [cluster_environment] if cluster_environment else []
+        self.process_group_backend = process_group_backend
+        self.timeout = timeout
+        self.launcher = launcher_for(launcher or start_method or "popen")
+
+    @property
+    def global_rank(self) -> int:
+        return self.cluster_environment.global_rank()
+
+    @property
+    def local_rank(self) -> int:
+        return self.cluster_environment.local_rank()
+
+    @property
+    def node_rank(self) -> int:
+        return self.cluster_environment.node_rank()
+
+    @property
+    def world_size(self) -> int:
+        return self.cluster_environment.world_size()
+
+    def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:
+        if devices[0].type == "mps":
+            raise ConfigurationError(
+                f"strategy={self.strategy_name!r} cannot run on the mps accelerator, which torch.distributed "
+                'does not support. Use strategy="single_device", or accelerator="cpu".'
+            )
+        environment = self.cluster_environment
+        environment.plan(len(devices), num_nodes)
+        self.process_group_backend = self.process_group_backend or dist.get_default_backend_for_device(devices[0])
+        shares_a_gpu = len(set(devices)) < len(devices) and not environment.creates_processes_externally
+        if shares_a_gpu and self.process_group_backend == "nccl":
+            raise ConfigurationError(
+                f"strategy={self.strategy_name!r} on NCCL needs a GPU for each rank, but devices names one twice. "
+                'Use strategy="dp", or pass process_group_backend="gloo" to the strategy.'
+            )
+        super().assign_devices(devices, num_nodes)
+
+    def launch(self, work: Callable[[], T], report: Callable[[T], Any], receive: Callable[[Any], T]) -> T:
+        environment = self.cluster_environment
+        if isinstance(environment, LocalEnvironment):
+            if dist.is_initialized() and not environment.detect():  # The program made a group after the Trainer.
+                self.cluster_environment = ProcessGroupEnvironment()
+                self.cluster_environment.plan(len(self.devices), None)
+            elif dist.is_initialized() and dist.get_world_size() == 1 < self.world_size:
+                process_group.leave()  # An earlier Trainer ran alone.
+            if not dist.is_initialized() and not environment.is_child():
+                return self.launcher.launch(environment, partial(self._run_rank, work), report, receive)
+        return self._run_rank(work)
+
+    def _run_rank(self, work: Callable[[], T]) -> T:
+        if self.root_device.type == "cuda":
+            torch.cuda.set_device(self.root_device)  # Or NCCL would put every rank on the first GPU.
+        process_group.join(self.cluster_environment, self.process_group_backend or "gloo", self.timeout)
+        with ending_together():
+            return work()
+
+    def connect(self, module: nn.Module) -> None:
+        super().connect(module)
+        metric_sync.install(module)
+
+    @abstractmethod
+    def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]: ...
+
+    # Before the first run, and in the parent of spawned ranks, there is no group, and this process speaks for all.
+
+    def agree(self, numbers: Sequence[float]) -> Sequence[float]:
+        return process_group.meet("agreeing on a round", numbers) if dist.is_initialized() else numbers
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if group is None:
+            process_group.meet("reduce")
+        return map_tensors(tensor, lambda part: collectives.reduce(part.to(self.root_device), reduce_op, group))
+
+    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Each tensor of a collection as ``(ranks, *shape)``, or as ``(1, all rows, ...)`` if lengths differ."""
+        mine = [(part.shape, part.dtype) for part in tensors_in(tensor)]
+        if group is None:
+            layouts = self.gather_objects(mine, "all_gather")
+        else:
+            layouts = [mine] * dist.get_world_size(group)
+            dist.all_gather_object(layouts, mine, group)
+        if len({len(of_rank) for of_rank in layouts}) > 1:
+            raise RankError(
+                f"all_gather got {[len(of_rank) for of_rank in layouts]} tensors from the ranks, which ran "
+                "different numbers of batches. Join each rank's list with torch.cat first."
+            )
+        of_each = zip(*layouts, strict=True)
+        return map_tensors(
+            tensor,
+            lambda part: collectives.gather(part.to(self.root_device), next(of_each), group, sync_grads),
+        )
+
+    def gather_objects(self, obj: T, purpose: str = "gather_objects") -> list[T]:
+        return process_group.gather_objects(obj, purpose) if dist.is_initialized() else [obj]
+
+    def gather_on_rank_zero(self, obj: T) -> list[T] | None:
+        return process_group.gather_on_rank_zero(obj)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return process_group.broadcast_object(obj, src) if dist.is_initialized() else obj
+
+    def barrier(self, name: str | None = None) -> None:
+        if dist.is_initialized():
+            process_group.meet("barrier")
+
+    def wait_for(self, task: Callable[[], None]) -> None:
+        group = process_group.patient_group()
+        task()
+        dist.barrier(group)
+
+    def ragged_round(self) -> AbstractContextManager[None]:
+        return collectives.refused(
+            "A collective was called for a batch, but in this round some ranks have no batch and cannot join it. "
+            "Pass drop_last=True to the DataLoader, or gather at the end of the epoch instead."
+        )
+
+    def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
+        collectives.copy_from(src, chain(self.module.parameters() if parameters else (), self.shared_buffers()))
+
+    def shared_buffers(self) -> list[Tensor]:
+        """The buffers that all ranks hold in common."""
+        ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
+        return [buffer for name, buffer in self.module.named_buffers() if name not in ignored]
+
+    def teardown(self) -> None:
+        """The process group stays, so that the program can use collectives after the run."""
+        if hasattr(self, "module"):
+            metric_sync.remove(self.module)
+        super().teardown()

@@ -1,0 +1,122 @@
+"""Data parallelism in one process."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchere.data.nesting import map_tensors, move_to_device
+from torchere.data.splitting import Share, current_share, join, split
+from torchere.data.step_output import loss_weight
+from torchere.errors import ConfigurationError
+from torchere.plugins.io import CheckpointIO
+from torchere.strategies.base import Step
+from torchere.strategies.parallel import ParallelStrategy
+from torchere.strategies.replicas import replicate
+
+
+class DataParallelStrategy(ParallelStrategy):
+    """One process, with a replica on each device working on its share of the batch.
+
+    The batch is split along ``batch_dim``. Replicas run in threads on GPUs, and one after another on
+    the CPU so that seeded runs repeat; ``threaded`` overrides that.
+    """
+
+    strategy_name = "dp"
+    supports_manual_optimization = False  # Each replica would step the one optimizer.
+
+    def __init__(
+        self,
+        parallel_devices: Iterable[torch.device | str] | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        batch_dim: int = 0,
+        threaded: bool | None = None,
+    ) -> None:
+        super().__init__(parallel_devices, checkpoint_io)
+        self.batch_dim = batch_dim
+        self.threaded = threaded
+        self._threads: ThreadPoolExecutor | None = None
+
+    def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:
+        if (num_nodes or 1) > 1:
+            raise ConfigurationError(
+                f"strategy={self.strategy_name!r} runs in one process, so it cannot span num_nodes={num_nodes}. "
+                'Use strategy="ddp".'
+            )
+        super().assign_devices(devices, num_nodes)
+
+    @property
+    def batch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        """Leave the batch where it is: each share goes straight to its replica's device."""
+        return batch
+
+    def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        batch, *indices = args
+        shares = split(batch, len(self.devices), self.batch_dim)
+        devices = self.devices[: len(shares)]
+        calls = [
+            partial(_run_replica, replica, step, share, (move_to_device(shares[share], device), *indices))
+            for replica, share, device in zip(replicate(self.module, devices), shares, devices, strict=True)
+        ]
+        threaded = self.root_device.type != "cpu" if self.threaded is None else self.threaded
+        outputs = self._in_threads(calls, step) if threaded else [call() for call in calls]
+        outputs = [map_tensors(output, lambda tensor: tensor.to(self.root_device)) for output in outputs]
+        rows = [share.rows for share in shares]
+        return step.end(join(outputs, rows, self.batch_dim)) if step.end else self._average(outputs, rows)
+
+    def _in_threads(self, calls: Sequence[Callable[[], Any]], step: Step) -> list[Any]:
+        # A thread inherits neither the grad mode, nor autocast, nor the current device and stream.
+        inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        runtime = torch.get_device_module(self.root_device)
+
+        def run(call: Callable[[], Any], device: torch.device, stream: Any) -> Any:
+            runtime.set_device(device)
+            with runtime.stream(stream), torch.inference_mode(inference), torch.set_grad_enabled(grad), step.context():
+                return call()
+
+        self._threads = self._threads or ThreadPoolExecutor(len(self.devices), "torchere-replica")
+        futures = [
+            self._threads.submit(run, call, device, runtime.current_stream(device))
+            for call, device in zip(calls, self.devices, strict=False)
+        ]
+        wait(futures)
+        return [future.result() for future in futures]
+
+    def _average(self, outputs: list[Any], rows: list[int]) -> Any:
+        """What one device would have returned for the whole batch."""
+        weights = [loss_weight(output, default) for output, default in zip(outputs, rows, strict=True)]
+        joined = join(outputs, rows, self.batch_dim, weights)
+        if isinstance(joined, Mapping) and "loss_weight" in joined:
+            total = sum(loss_weight(output, 0) for output in outputs)
+            return {**joined, "loss_weight": total}
+        return joined
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """The mean of each tensor in a collection, in its own dtype: one value from the replicas' gathered ones."""
+        return map_tensors(tensor, _mean)
+
+    def teardown(self) -> None:
+        if self._threads:
+            self._threads.shutdown()
+            self._threads = None
+        super().teardown()
+
+
+def _run_replica(replica: nn.Module, step: Step, share: Share, args: tuple[Any, ...]) -> Any:
+    token = current_share.set(share)
+    try:
+        return getattr(replica, step.name)(*args)
+    finally:
+        current_share.reset(token)
+
+
+def _mean(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.mean()
+    return tensor.double().mean().to(tensor.dtype)

@@ -1,0 +1,106 @@
+"""Starting ranks by running the user's script again."""
+
+import atexit
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torchere.errors import ConfigurationError, Preempted
+from torchere.plugins.environments import LocalEnvironment
+from torchere.strategies import process_group
+from torchere.strategies.launchers.base import Launcher, describe_exit, is_interactive
+from torchere.strategies.launchers.failures import GRACE, POLL, exit_now, follow_parent
+
+T = TypeVar("T")
+
+# Where the command line makes sense, even if the script changes folder later.
+_STARTED_IN = os.getcwd()
+
+
+class ScriptLauncher(Launcher):
+    """This process becomes local rank 0, and repeats its own command line for each of the others."""
+
+    def launch(
+        self,
+        environment: LocalEnvironment,
+        work: Callable[[], T],
+        report: Callable[[T], Any],
+        receive: Callable[[Any], T],
+    ) -> T:
+        others = range(1, environment.local_world_size())
+        if others and is_interactive():
+            raise ConfigurationError(
+                'strategy="ddp" starts its ranks by running your script again, but this is a notebook or a '
+                'prompt. Use strategy="ddp_fork".'
+            )
+        environment.reserve_port()
+        children = {}
+        for variables in map(environment.variables_for, others):
+            command = [sys.executable, *sys.orig_argv[1:]]
+            children[int(variables["RANK"])] = subprocess.Popen(
+                command, cwd=_STARTED_IN, env=os.environ | variables, stdin=subprocess.DEVNULL
+            )
+        if children:
+            _Supervisor(children).start()
+        return work()
+
+
+class _Supervisor:
+    """Ends the whole job when one child fails, and makes this process's exit code speak for all."""
+
+    def __init__(self, children: dict[int, subprocess.Popen[bytes]]) -> None:
+        self._children = children
+        self._ending = threading.Lock()
+
+    def start(self) -> None:
+        atexit.register(self._at_exit)
+        threading.Thread(target=self._watch, name="torchere-supervisor", daemon=True).start()
+
+    def _watch(self) -> None:
+        while not (failure := self._failure()):
+            time.sleep(POLL)
+        time.sleep(GRACE)  # This rank usually notices by itself, and then leaves in good order.
+        with self._ending:
+            self._kill_all(failure)
+            exit_now()
+
+    def _at_exit(self) -> None:
+        with self._ending:
+            process_group.leave()
+            # After an uncaught exception here, the others get just enough time to print theirs.
+            deadline = time.monotonic() + (GRACE if hasattr(sys, "last_value") else float("inf"))
+            while self._any_running() and time.monotonic() < deadline:
+                if self._failure():
+                    deadline = min(deadline, time.monotonic() + GRACE)
+                time.sleep(POLL / 4)
+            if hasattr(sys, "last_value"):
+                self._kill_all(None)
+            elif failure := self._failure():
+                self._kill_all(failure)
+                exit_now()
+
+    def _any_running(self) -> bool:
+        return any(child.poll() is None for child in self._children.values())
+
+    def _failure(self) -> str | None:
+        codes = {rank: code for rank, child in self._children.items() if (code := child.poll()) is not None}
+        for rank in sorted(codes, key=codes.__getitem__):  # A killed rank is the cause, if there is one.
+            if codes[rank] not in (0, Preempted.EXIT_CODE):
+                return describe_exit(rank, codes[rank])
+            if not process_group.has_joined():
+                return f"Rank {rank} ended without calling the Trainer. Every rank must run the same calls."
+        return None
+
+    def _kill_all(self, failure: str | None) -> None:
+        for child in self._children.values():
+            child.kill()
+            child.wait()
+        if failure:
+            print(failure, file=sys.stderr)
+
+
+follow_parent()  # On import, because the parent may die long before this rank's script reaches the Trainer.

@@ -1,0 +1,38 @@
+"""Letting torchmetrics objects sync when the ranks saw different numbers of batches, or none.
+
+Their own sync gathers each tensor of a list state in turn, which hangs on lists of unequal length, and
+guesses the shape and dtype of a rank without data. So we gather each metric's whole state at once.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchere.data.metric_objects import is_metric
+from torchere.data.nesting import move_to_device
+from torchere.strategies import process_group
+
+
+def install(module: nn.Module) -> None:
+    for metric in filter(is_metric, module.modules()):
+        is_stock = "_sync_dist" not in vars(metric) and metric.dist_sync_fn is None and metric.process_group is None
+        if is_stock and hasattr(metric, "_reductions") and type(metric).__name__ != "CompositionalMetric":
+            vars(metric)["_sync_dist"] = partial(_sync, metric)
+
+
+def remove(module: nn.Module) -> None:
+    for metric in filter(is_metric, module.modules()):
+        if getattr(vars(metric).get("_sync_dist"), "func", None) is _sync:
+            del vars(metric)["_sync_dist"]
+
+
+def _sync(metric: Any, *_: Any, **__: Any) -> None:
+    mine = move_to_device({name: getattr(metric, name) for name in metric._reductions}, torch.device("cpu"))
+    gathered = process_group.gather_objects((metric.update_called, mine), f"{type(metric).__name__}.compute()")
+    states = [state for updated, state in gathered if updated] or [state for _, state in gathered]
+    for name, reduction in metric._reductions.items():
+        parts = move_to_device([state[name] for state in states], metric.device)
+        merged = [item for part in parts for item in part] if isinstance(parts[0], list) else torch.stack(parts)
+        setattr(metric, name, reduction(merged) if reduction and len(merged) else merged)

@@ -1,0 +1,120 @@
+"""Joining the process group, once for the life of the process, and the ranks' small talk within it.
+
+Gradients and users' tensors travel on the default group. Everything else goes through a gloo group
+on the CPU, so that agreeing on a number never waits for a GPU.
+"""
+
+import os
+import socket
+import zlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchere.errors import ConfigurationError, RankError
+from torchere.plugins.environments import ClusterEnvironment
+
+T = TypeVar("T")
+
+_MAX_NUMBERS = 6
+_NO_TIMEOUT = timedelta(days=20)  # Still fits gloo's 32 bits of milliseconds.
+
+_host_groups: dict[str, Any] = {}
+
+
+def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
+    """Start the default group, or adopt the one that exists."""
+    rank, world_size = environment.global_rank(), environment.world_size()
+    starts_group = not dist.is_initialized()
+    if starts_group:
+        store = environment.create_store(timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    elif (dist.get_rank(), dist.get_world_size()) != (rank, world_size):
+        raise ConfigurationError(
+            f"This process is already rank {dist.get_rank()} of {dist.get_world_size()}, and stays so until it "
+            f"exits, but this Trainer would make it rank {rank} of {world_size}. Use the same devices and "
+            "num_nodes in every Trainer of a program."
+        )
+    if _host_groups.get("default") is not dist.group.WORLD:
+        _host_groups.clear()
+        _host_groups.update(default=dist.group.WORLD, host=dist.new_group(backend="gloo", timeout=timeout))
+    if starts_group:
+        _share_threads()
+
+
+def has_joined() -> bool:
+    """Whether this process has ever met the other ranks."""
+    return bool(_host_groups)
+
+
+def leave() -> None:
+    """Close this rank's connections, so that no other rank waits for it."""
+    _host_groups.update(dict.fromkeys(_host_groups))
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _share_threads() -> None:
+    """Ranks that may run on the same cores divide them, unless the user has chosen a number."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    place = (socket.gethostname(), cores)
+    sharers = gather_objects(place, "joining").count(place)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+
+
+def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
+    """Wait for all ranks and sum ``numbers``. If they came for different purposes, all raise.
+
+    Every collective of ours starts here, so a rank that calls one alone gets an error, not another's data.
+    """
+    if len(numbers) > _MAX_NUMBERS:
+        return meet(purpose, numbers[:_MAX_NUMBERS]) + meet(purpose, numbers[_MAX_NUMBERS:])
+    tag = zlib.crc32(purpose.encode()) % 2**19  # The sum of its squares stays exact in float64.
+    padding = [0] * (_MAX_NUMBERS - len(numbers))
+    message = torch.tensor([tag, tag * tag, *numbers, *padding], dtype=torch.float64, device="cpu")
+    dist.all_reduce(message, group=_host_groups["host"])
+    tags, squares, *sums = message.tolist()
+    if (tags, squares) != (tag * dist.get_world_size(), tag * tag * dist.get_world_size()):
+        purposes = _gather(purpose)
+        places = "; ".join(f"rank {purposes.index(other)} is at {other!r}" for other in dict.fromkeys(purposes))
+        raise RankError(
+            f"The ranks are out of step: {places}. Collectives, trainer.save_checkpoint() and a metric's "
+            "compute() must be called by all ranks, so take them out of any rank-zero-only code."
+        )
+    return sums[: len(numbers)]
+
+
+def gather_objects(obj: T, purpose: str) -> list[T]:
+    meet(purpose)
+    return _gather(obj)
+
+
+def _gather(obj: T) -> list[T]:
+    gathered = [obj] * dist.get_world_size()
+    dist.all_gather_object(gathered, obj, group=_host_groups["host"])
+    return gathered
+
+
+def gather_on_rank_zero(obj: T) -> list[T] | None:
+    meet("gathering on rank 0")
+    gathered = [obj] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object(obj, gathered, dst=0, group=_host_groups["host"])
+    return gathered
+
+
+def broadcast_object(obj: T, src: int) -> T:
+    meet("broadcast")
+    box = [obj]
+    dist.broadcast_object_list(box, src, group=_host_groups["host"])
+    return box[0]
+
+
+def patient_group() -> Any:
+    """A group without the usual timeout. All ranks must ask for it before any starts its long task."""
+    if "patient" not in _host_groups:
+        _host_groups["patient"] = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+    return _host_groups["patient"]

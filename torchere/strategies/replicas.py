@@ -1,0 +1,54 @@
+"""Copies of a module, made for one step, whose gradients flow back to the original."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchere.data.metric_objects import SharedMetric, holds_metric_state
+
+
+def replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
+    """One replica for each device. Only the first one's changes to buffers reach the module."""
+    if len(devices) == 1:
+        return [module]
+    if devices[0].type == "cuda":
+        replicas = nn.parallel.replicate(module, devices, detach=not torch.is_grad_enabled())
+    else:  # torch's replicate refuses other devices.
+        replicas = [_shallow_copy(module, _mover(device, first=not index), {}) for index, device in enumerate(devices)]
+    lock = threading.RLock()
+    for replica in replicas:
+        _finish(replica, module, partial(SharedMetric, device=devices[0], lock=lock))
+    return replicas
+
+
+def _mover(device: torch.device, first: bool) -> Callable[[Tensor], Tensor]:
+    """Parameters move differentiably. Buffers are copied for all but the first replica."""
+    return lambda tensor: tensor.to(device, copy=not first and not isinstance(tensor, nn.Parameter))
+
+
+def _shallow_copy(module: nn.Module, move: Callable[[Tensor], Tensor], copies: dict[int, Any]) -> nn.Module:
+    """``copies`` keeps shared submodules and tied tensors shared."""
+
+    def copy_of(part: Any) -> Any:
+        if part is not None and id(part) not in copies:
+            copies[id(part)] = move(part) if isinstance(part, Tensor) else _shallow_copy(part, move, copies)
+        return copies.get(id(part))
+
+    replica: nn.Module = module._replicate_for_data_parallel()
+    for name, part in (module._modules | module._parameters | module._buffers).items():
+        setattr(replica, name, copy_of(part))  # Not through the dicts: an LSTM watches __setattr__.
+    return replica
+
+
+def _finish(replica: nn.Module, original: nn.Module, share: Callable[[Any], Any]) -> None:
+    """Make ``parameters()`` work in the replica, and send its metric updates to the original metrics."""
+    replica._parameters = {name: getattr(replica, name) for name in original._parameters}
+    for name, child in original._modules.items():
+        if holds_metric_state(child):
+            replica._modules[name] = share(child)
+        elif child is not None:
+            _finish(getattr(replica, name), child, share)

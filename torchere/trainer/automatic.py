@@ -1,0 +1,180 @@
+"""One update, from forward pass to scheduler: the weighted mean over its micro-batches and ranks.
+
+Backward sees each loss times ``weight / (unit * accumulate)``, where ``unit`` is the weight of a typical batch.
+That is near ``1 / accumulate`` however large the weights are, so they cannot overflow float16. Once the update's
+total weight is known the gradients are corrected, which for full batches is by 1, and so not at all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchere.data.feeds import NO_BATCH
+from torchere.data.step_output import loss_weight, training_loss
+from torchere.hooks import overrides
+from torchere.module import Module
+from torchere.trainer.optimizers import needs_closure
+from torchere.trainer.updates import Updates
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+_ROUNDING = 1e-6  # Weights may come back from the ranks in float32.
+
+
+class AutomaticUpdates(Updates):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        (self.optimizer,) = self.trainer.optimizers
+        self._by_weight = self.trainer.loss_weighting != "equal"
+        self._own_zero_grad = overrides(self.module, "optimizer_zero_grad", Module)
+        self._own_clipping = overrides(self.module, "configure_gradient_clipping", Module)
+        self._own_step = overrides(self.module, "optimizer_step", Module)
+        self._needs_closure = needs_closure(self.optimizer)
+        self._rounds: list[tuple[Any, int, int | None]] = []  # Kept only for a closure to evaluate again.
+        self._index = 0
+        self._stepped = False
+
+    def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:
+        if not self.pending:
+            self._accumulate = self.trainer.accumulate_grad_batches
+        closes = is_last or self.pending + 1 >= self._accumulate
+        if self._needs_closure:
+            self._rounds.append((batch, index, size))
+        output = self._forward_and_backward(batch, index, size, ragged, closes)
+        if closes:
+            self._update()
+        return output
+
+    def flush(self) -> None:
+        self._forward_and_backward(NO_BATCH, self._index, None, ragged=False, closes=True)
+        self._update()
+
+    def _forward_and_backward(self, batch: Any, index: int, size: int | None, ragged: bool, closes: bool) -> Any:
+        hooks, metrics = self.hooks, self.trainer.metrics
+        self._index = index
+        output = loss = None
+        weight = 0.0
+        if batch is not NO_BATCH:
+            forward = self.run.alone(self.accelerator.run_step) if ragged else self.accelerator.run_step
+            output = forward(self.step, (batch, index)[: self.arity])
+            if metrics.from_replicas:
+                metrics.join_replicas()
+            loss = training_loss(output)
+        if loss is not None:
+            weight = (
+                (1 if size is None else size) if output is loss else loss_weight(output, 1 if size is None else size)
+            )
+            weight = weight if self._by_weight else float(weight > 0)
+            loss = loss if weight else None  # The mean of no terms is often NaN.
+        if not self.pending:
+            self._begin_window(index)
+        if not self._is_settled:
+            self._agree_on_unit(weight)
+
+        if loss is not None:
+            metrics.latest_loss = detached = loss.detach()
+            self._weight += weight
+            if self._needs_closure:
+                self._weighted_loss += weight * detached.item()
+            if (share := weight / (self._unit * self._accumulate)) != 1:
+                loss = loss * share
+            if hooks.before_backward:
+                hooks.before_backward(loss)
+        sums = self.accelerator.backward(
+            loss, self.differentiate, (self._weight, *self.run.wishes()) if closes else None
+        )
+        if loss is not None and hooks.after_backward:
+            hooks.after_backward()
+
+        self.pending = 0 if closes else self.pending + 1
+        if closes:
+            self._total, *self.wishes = sums
+        return output
+
+    def _begin_window(self, index: int) -> None:
+        if self.hooks.before_zero_grad:
+            self.hooks.before_zero_grad(self.optimizer)
+        if self._own_zero_grad:
+            self.module.optimizer_zero_grad(self.trainer.current_epoch, index, self.optimizer)
+        else:
+            self.optimizer.zero_grad()
+        self._weight = self._weighted_loss = 0.0
+        # Ranks must share a unit, so they keep one from earlier updates. A single process is free to choose anew.
+        self._unit = 1.0 if not self._by_weight else self.trainer.progress.unit_weight if self.world_size > 1 else 0.0
+        self._is_settled = self._unit > 0
+
+    def _agree_on_unit(self, weight: float) -> None:
+        unit = weight if self.world_size == 1 else self.strategy.agree([weight])[0] / self.world_size
+        if unit > self._unit:
+            if self._unit:
+                self.accelerator.scale_gradients(self.optimizer, self._unit / unit)
+            self._unit = unit
+
+    def _update(self) -> None:
+        progress = self.trainer.progress
+        self._stepped = False
+        if self._total > 0:
+            self._finish_gradients()
+            if self._own_step:
+                self.module.optimizer_step(progress.epoch, self._index, self.managed[0], self._closure())
+            else:
+                self._stepped = self.accelerator.optimizer_step(
+                    self.optimizer, self._closure() if self._needs_closure else None
+                )
+            if self.precision.scales_loss:
+                self.precision.update_scale()
+            if self.world_size > 1 and self._by_weight:
+                typical = self._total / (self.world_size * self._accumulate)
+                progress.unit_weight = typical if typical > self._unit * (1 + _ROUNDING) else self._unit
+        self._rounds.clear()
+        progress.updates += 1
+        progress.global_step += 1
+        if self._stepped:
+            progress.stepped_in_epoch = True
+            if self.schedulers.any_per_step:
+                self.schedulers.step("step", progress.global_step)
+
+    def _finish_gradients(self) -> None:
+        trainer, optimizer = self.trainer, self.optimizer
+        correction = self._unit * self._accumulate * self.world_size / self._total if self._by_weight else 1.0
+        self.accelerator.finish_gradients(optimizer, 1.0 if abs(correction - 1) < _ROUNDING else correction)
+        if self.hooks.before_optimizer_step:
+            self.hooks.before_optimizer_step(optimizer)
+        if self._own_clipping:
+            self.module.configure_gradient_clipping(
+                optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+            )
+        elif trainer.gradient_clip_val:
+            self.accelerator.clip_gradients(
+                optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm or "norm"
+            )
+
+    def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> None:
+        """For a module with an ``optimizer_step`` of its own."""
+        self._stepped |= self.accelerator.optimizer_step(optimizer, closure, **kwargs)
+
+    def _closure(self) -> Callable[[], Tensor | None]:
+        """Its first call finds the work done. Each later one evaluates the whole window again, on all ranks."""
+        calls = 0
+
+        def closure() -> Tensor | None:
+            nonlocal calls
+            calls += 1
+            if not self._needs_closure:
+                return self.trainer.metrics.latest_loss
+            if calls > 1:
+                for position, (batch, index, size) in enumerate(self._rounds, 1):
+                    self._forward_and_backward(batch, index, size, False, closes=position == len(self._rounds))
+                self._finish_gradients()
+            # A line search must see one loss, or the ranks would take different steps.
+            (weighted_loss,) = self.strategy.agree([self._weighted_loss])
+            total = self._total if self._by_weight else self._accumulate * self.world_size
+            return torch.tensor(weighted_loss / total, dtype=torch.promote_types(self.module.dtype, torch.float32))
+
+        return closure

@@ -1,0 +1,131 @@
+"""What goes into a checkpoint, and what a run takes from one."""
+
+from __future__ import annotations
+
+import os
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from torchere.checkpoint_format import HEADER, weights_or_explanation
+from torchere.data.nesting import children, rebuild
+from torchere.errors import CheckpointError
+from torchere.hyperparameters import checkpoint_entries
+from torchere.plugins.io.base import Location
+from torchere.trainer.places import Places
+from torchere.trainer.state import Progress
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+
+def collect(run: Run, weights_only: bool) -> dict[str, Any]:
+    """All ranks call this together."""
+    trainer, strategy, module, datamodule = run.trainer, run.trainer.strategy, run.module, run.datamodule
+    checkpoint: dict[str, Any] = {
+        **HEADER,
+        "epoch": trainer.current_epoch,
+        "global_step": trainer.global_step,
+        "state_dict": strategy.module_state(),
+        "loops": {},
+        "model_class": type(module).__qualname__,
+        **checkpoint_entries(module),
+    }
+    if not weights_only and (record := trainer.training_record()):
+        states = {
+            "callbacks": {c.state_key: state for c in trainer.callbacks if (state := c.state_dict())},
+            "optimizer_states": [strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
+            "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+        }
+        checkpoint |= _without_numpy(states) | {"loops": record}
+        if precision_state := trainer.precision_plugin.state_dict():
+            checkpoint[type(trainer.precision_plugin).__qualname__] = precision_state
+    if datamodule is not None:
+        checkpoint |= checkpoint_entries(datamodule, "datamodule_")
+        if state := datamodule.state_dict():
+            checkpoint[type(datamodule).__qualname__] = state
+    run.hooks.save_checkpoint(checkpoint)
+    return checkpoint
+
+
+def _without_numpy(value: Any) -> Any:
+    """A schedule written with numpy leaves its scalars in the optimizer, and they would not load safely."""
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        return value.item()
+    items = children(value) if type(value) in (dict, list, tuple) else None
+    return value if items is None else rebuild(value, {key: _without_numpy(item) for key, item in items.items()})
+
+
+def save(run: Run, path: Location, weights_only: bool, storage_options: Any) -> None:
+    """Rank 0 writes. The others wait for it, and share its error if it fails."""
+    trainer = run.trainer
+    checkpoint = collect(run, weights_only)
+    failure = None
+    try:
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.save()  # So that the logs reach as far as the checkpoint does.
+            trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, os.fspath(path), storage_options)
+    except Exception as error:
+        failure = str(error)
+        raise
+    finally:
+        failure = trainer.strategy.broadcast(failure)
+    if failure is not None:
+        raise CheckpointError(failure)
+
+
+def non_finite_weights(module: nn.Module) -> list[str]:
+    """The names of the parameters and buffers that hold a NaN or an infinity. It waits for the device once."""
+    named = chain(module.named_parameters(), module.named_buffers())
+    saved = module.state_dict(keep_vars=True).keys()
+    floats: dict[str, Tensor] = {
+        name: tensor.detach()
+        for name, tensor in named
+        if name in saved and not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and not tensor.is_meta
+    }
+    flags = [(tensor.values() if tensor.is_sparse else tensor).isfinite().all() for tensor in floats.values()]
+    finite = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else []
+    return [name for name, is_finite in zip(floats, finite, strict=True) if not is_finite]
+
+
+def restore_weights(run: Run, checkpoint: dict[str, Any]) -> None:
+    with weights_or_explanation(run.module, run.trainer.ckpt_path):
+        run.trainer.strategy.load_module_state(checkpoint["state_dict"], run.module.strict_loading)
+    if run.datamodule is not None and (key := type(run.datamodule).__qualname__) in checkpoint:
+        run.datamodule.load_state_dict(checkpoint[key])
+
+
+def check_resumable(checkpoint: dict[str, Any], path: Location) -> None:
+    if "optimizer_states" not in checkpoint or "progress" not in checkpoint.get("loops", {}):
+        what = "only weights" if "torchere_format" in checkpoint else "no training state that torchere can read"
+        raise CheckpointError(
+            f"{path} holds {what}, so fit cannot resume from it. To start from its weights, "
+            "build the model with load_from_checkpoint and leave ckpt_path out."
+        )
+
+
+def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> None:
+    trainer = run.trainer
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    try:
+        for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True):
+            trainer.strategy.load_optimizer_state(optimizer, state)
+        for scheduler, state in zip(schedulers, checkpoint["lr_schedulers"], strict=True):
+            scheduler.load_state_dict(state)
+    except (ValueError, KeyError) as error:
+        raise CheckpointError(
+            f"{trainer.ckpt_path} has {len(checkpoint['optimizer_states'])} optimizers and "
+            f"{len(checkpoint['lr_schedulers'])} schedulers, which do not match this model's {len(trainer.optimizers)} "
+            f"and {len(schedulers)} ({error}). To train in another way, start from load_from_checkpoint."
+        ) from error
+    if (key := type(trainer.precision_plugin).__qualname__) in checkpoint:
+        trainer.precision_plugin.load_state_dict(checkpoint[key])
+    run.hooks.callbacks_load_checkpoint(checkpoint)
+    for callback in trainer.callbacks:
+        if callback.state_key in checkpoint["callbacks"]:
+            callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
+    vars(trainer.progress).update(vars(Progress(**checkpoint["loops"]["progress"])))
+    places.expect(checkpoint["loops"]["ranks"])

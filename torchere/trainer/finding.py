@@ -1,0 +1,113 @@
+"""From ``ckpt_path``, which may be ``"last"`` or ``"best"``, to a loaded checkpoint."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from torchere.checkpoint_format import check_format
+from torchere.data.nesting import map_tensors
+from torchere.errors import CheckpointError
+from torchere.hyperparameters import checkpoint_entries
+from torchere.plugins.io.torch_io import file_system
+from torchere.trainer.checkpoints import check_resumable
+from torchere.trainer.state import TRAIN
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+
+def find_checkpoint(run: Run) -> dict[str, Any] | None:
+    """Rank 0 chooses the file, and every rank reads it."""
+    trainer, wanted, is_fit = run.trainer, run.call.ckpt_path, run.call.stage == TRAIN
+    trainer.ckpt_path = None
+    if wanted is None:
+        return None
+    if wanted == "best" and trainer.checkpoint_callback and trainer.checkpoint_callback.best_model_path:
+        wanted = trainer.checkpoint_callback.best_model_path
+    if wanted not in ("last", "best"):
+        return _load(run, os.fspath(wanted))
+    folders = _folders(run)
+    for path in trainer.strategy.broadcast(_newest_first(folders) if trainer.is_global_zero else []):
+        checkpoint = _load(run, path, check=False)
+        if is_fit and "optimizer_states" not in checkpoint:  # Another callback's, with only the weights.
+            continue
+        _check_same_model(run, checkpoint, path, str(wanted))
+        if wanted == "best":
+            path = _best_named_in(run, checkpoint, path)
+            checkpoint = _load(run, path)
+        elif is_fit:
+            check_resumable(checkpoint, path)
+        trainer.say(f"{'Resuming from' if is_fit else 'Using'} {path}")
+        return checkpoint
+    trainer.ckpt_path = None
+    problem = f"There is no checkpoint in {' or '.join(folders)}"
+    if is_fit and wanted == "last":
+        trainer.say(f"{problem}, so training starts afresh.")
+        return None
+    raise CheckpointError(f"{problem}, so ckpt_path={wanted!r} means nothing. Run fit first, or give a path.")
+
+
+def _load(run: Run, path: str, check: bool = True) -> dict[str, Any]:
+    checkpoint = run.trainer.strategy.checkpoint_io.load_checkpoint(path, run.call.weights_only)
+    check_format(checkpoint, path)
+    if check and run.call.stage == TRAIN:
+        check_resumable(checkpoint, path)
+    run.trainer.ckpt_path = path
+    return checkpoint
+
+
+def _folders(run: Run) -> list[str]:
+    trainer = run.trainer
+    of_all_versions = (trainer.logger and trainer.logger.root_dir) or os.path.join(trainer.log_dir, "checkpoints")
+    return list(dict.fromkeys(c.given_dirpath or of_all_versions for c in trainer.checkpoint_callbacks)) or [
+        of_all_versions
+    ]
+
+
+def _newest_first(folders: list[str]) -> list[str]:
+    found = {}
+    for folder in folders:
+        system, inner = file_system(folder)
+        for path in system.find(inner) if system.isdir(inner) else ():
+            if path.endswith(".ckpt"):
+                found[system.unstrip_protocol(path) if "://" in folder else path] = system.modified(path)
+    return sorted(found, key=found.__getitem__, reverse=True)
+
+
+def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: str) -> None:
+    """A file that nobody named may be another trial's."""
+    own = checkpoint_entries(run.module)
+    if run.datamodule is not None and "datamodule_hyper_parameters" in checkpoint:
+        own |= checkpoint_entries(run.datamodule, "datamodule_")
+    differences = []
+    if (saved_class := checkpoint.get("model_class")) not in (None, type(run.module).__qualname__):
+        differences.append(f"it holds a {saved_class}, not a {type(run.module).__qualname__}")
+    for key in (
+        ("hyper_parameters", "datamodule_hyper_parameters") if run.datamodule is not None else ("hyper_parameters",)
+    ):
+        saved, mine = (map_tensors(dict(source.get(key, {})), Tensor.tolist) for source in (checkpoint, own))
+        names = [name for name in saved | mine if not _same(saved.get(name), mine.get(name))]
+        differences += [f"{name} was {saved.get(name)!r} and is {mine.get(name)!r}" for name in names]
+    if differences:
+        raise CheckpointError(
+            f"ckpt_path={wanted!r} found {path}, which is another model's: {'; '.join(differences)}. Give each "
+            "experiment its own logger name or dirpath, or pass the path itself to use it anyway."
+        )
+
+
+def _same(first: Any, second: Any) -> bool:
+    return bool(first == second) or repr(first) == repr(second)  # NaN differs from itself.
+
+
+def _best_named_in(run: Run, checkpoint: dict[str, Any], path: str) -> str:
+    callback = run.trainer.checkpoint_callback
+    best = callback and checkpoint.get("callbacks", {}).get(callback.state_key, {}).get("best_model_path")
+    if not best:
+        raise CheckpointError(
+            f'ckpt_path="best": {path} does not say which checkpoint this Trainer\'s ModelCheckpoint found best. '
+            "Give it the monitor and mode that the earlier run had, or give a path."
+        )
+    return str(best)

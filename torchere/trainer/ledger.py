@@ -1,0 +1,113 @@
+"""The running totals behind an epoch's metrics, and their reduction by name across ranks."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchere.errors import ConfigurationError
+
+_REDUCTIONS: dict[Any, str] = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
+_REDUCTIONS |= {torch.mean: "mean", torch.sum: "sum", torch.min: "min", torch.max: "max"}
+_REDUCTIONS |= {sum: "sum", min: "min", max: "max"}
+
+
+def reduction_name(name: str, reduce_fx: Any) -> str:
+    key = reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx
+    if key not in _REDUCTIONS:
+        raise ConfigurationError(
+            f'self.log({name!r}, reduce_fx={reduce_fx!r}): choose "mean", "sum", "min" or "max". '
+            "For anything else, log a torchmetrics object."
+        )
+    return _REDUCTIONS[key]
+
+
+def combine(reduction: str, values: Iterable[Any], weights: Iterable[float]) -> Any:
+    """One value from several numbers, or from several tensors on one device."""
+    pairs = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
+    values = [value for value, _ in pairs]
+    if not pairs:
+        return math.nan
+    if reduction == "mean":
+        total = sum(weight for _, weight in pairs)
+        return values[0] if len(pairs) == 1 else sum(value * weight for value, weight in pairs) / total
+    if reduction == "sum":
+        return sum(values)
+    stacked = torch.stack([torch.as_tensor(value, dtype=getattr(value, "dtype", torch.float64)) for value in values])
+    return getattr(stacked, reduction)()
+
+
+@dataclass
+class Total:
+    """What one rank has logged under one name in this epoch."""
+
+    name: str
+    epoch_name: str
+    reduction: str
+    prog_bar: bool
+    logger: bool
+    rank_zero_only: bool
+    is_double: bool
+    metric_path: str | None
+    """Where the torchmetrics object is in the module, if one was logged. It keeps its own totals."""
+    loaders: list[int] = field(default_factory=list)
+    """The loaders whose steps logged it; empty if only hooks did."""
+    value: Any = None
+    """The weighted sum for a mean, else the sum, minimum or maximum. It stays on its device until it is read."""
+    weight: float = 0.0
+    is_new: bool = True
+    """Whether it has changed since it was last reduced."""
+
+    def add(self, value: Tensor | float, weight: float) -> None:
+        self.is_new = True
+        if not weight:
+            return
+        if self.value is None:
+            if isinstance(value, Tensor):  # Long epochs outgrow float32, but MPS has nothing wider.
+                value = value.to(torch.float32 if value.is_mps else torch.float64)
+            self.value = value * weight if self.reduction == "mean" else value
+        elif self.reduction == "mean":
+            both_tensors = isinstance(value, Tensor) and isinstance(self.value, Tensor)
+            self.value = torch.add(self.value, value, alpha=weight) if both_tensors else self.value + value * weight
+        elif self.reduction == "sum":
+            self.value = self.value + value
+        else:
+            so_far = torch.as_tensor(self.value, dtype=getattr(self.value, "dtype", torch.float64))
+            self.value = so_far.clamp(max=value) if self.reduction == "min" else so_far.clamp(min=value)
+        self.weight += weight
+
+    def as_plain(self) -> dict[str, Any]:
+        return vars(self) | {
+            "value": None if self.value is None else float(self.value),
+            "loaders": [*self.loaders],
+        }
+
+    def absorb(self, other: "Total") -> None:
+        """Add another rank's total. Both hold plain numbers."""
+        self.loaders = sorted({*self.loaders, *other.loaders})
+        self.is_new |= other.is_new
+        if self.value is None or other.value is None:
+            self.value = other.value if self.value is None else self.value
+        else:
+            reduction = "sum" if self.reduction == "mean" else self.reduction
+            self.value = float(combine(reduction, (self.value, other.value), (1, 1)))
+        self.weight += other.weight
+
+    def result(self) -> Tensor:
+        value = math.nan if self.value is None else self.value / self.weight if self.reduction == "mean" else self.value
+        return torch.tensor(value, dtype=torch.float64 if self.is_double else torch.float32)
+
+
+def merge(of_ranks: Iterable[dict[str, dict[str, Any]]]) -> dict[str, Total]:
+    """Totals by name, from those that each rank has. A name counts only on the ranks that logged it."""
+    merged: dict[str, Total] = {}
+    for totals in of_ranks:
+        for name, plain in totals.items():
+            if name in merged:
+                merged[name].absorb(Total(**plain))
+            else:
+                merged[name] = Total(**plain)
+    return merged

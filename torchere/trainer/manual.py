@@ -1,0 +1,125 @@
+"""Optimisation that ``training_step`` does itself, through the same pieces as the automatic kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchere.data.feeds import NO_BATCH
+from torchere.data.metric_objects import metric_states, set_metric_states
+from torchere.errors import ConfigurationError
+from torchere.trainer.updates import Updates
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+
+class ManualUpdates(Updates):
+    """Every backward pass averages over the ranks, weighing each by its number of samples.
+
+    Only the step knows which passes and optimizer steps it makes. So a rank without a batch runs it on
+    its previous one, with weight 0.
+    """
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._previous: Any = NO_BATCH
+        self._weight = 1.0
+        self._ragged = False
+        self._guard = ExitStack()
+
+    def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:
+        self._ragged = ragged
+        if ragged and self.strategy.agree([batch is NO_BATCH and self._previous is NO_BATCH])[0]:
+            raise ConfigurationError(
+                "With manual optimisation every rank needs at least one batch, and one has none. "
+                "Use fewer devices or a smaller batch size."
+            )
+        if batch is NO_BATCH:
+            with self._leaving_no_trace():
+                output = self._run_step(self._previous, index, 0)
+        else:
+            by_size = size is not None and self.trainer.loss_weighting != "equal"
+            output = self._run_step(batch, index, size if by_size else 1)
+            self._previous = batch if self.world_size > 1 else NO_BATCH
+        self.precision.update_scale()  # Not after each step: other optimizers' gradients carry the same scale.
+        self.trainer.progress.updates += 1
+        self.wishes = self.strategy.agree(self.run.wishes())
+        return output
+
+    def _run_step(self, batch: Any, index: int, weight: Any) -> Any:
+        self._weight = weight
+        with self._guard:
+            if self._ragged:
+                self._guard.enter_context(self.strategy.ragged_round())
+            return self.accelerator.run_step(self.step, (batch, index)[: self.arity])
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        metrics = self.trainer.metrics
+        states, latest = metric_states(self.module), metrics.latest()
+        with self.accelerator.isolated_random_state(), metrics.collecting(training=True, writes=False):
+            metrics.batch = (self._previous, None, None)
+            yield
+        set_metric_states(self.module, states)
+        metrics.set_latest(latest)
+
+    @contextmanager
+    def _on_all_ranks(self) -> Iterator[None]:
+        """Leave the step's precision context, and its ban on collectives in a ragged round."""
+        self._guard.close()
+        with self.precision.outside_forward():
+            yield
+        if self._ragged:
+            self._guard.enter_context(self.strategy.ragged_round())
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with self._on_all_ranks():
+            (total,) = self.strategy.agree([self._weight])
+            share = self._weight * self.world_size / total
+            self.hooks.before_backward(loss)
+            differentiate = partial(_call_with, self.differentiate, args, kwargs)
+            self.accelerator.backward(loss if share == 1 else loss * share, differentiate, votes=())
+            self.hooks.after_backward()
+
+    def clip(self, optimizer: Any, limit: float | None, algorithm: str | None) -> None:
+        with self._on_all_ranks():
+            super().clip(optimizer, limit, algorithm)
+
+    def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
+        loss = None
+
+        def evaluate() -> Any:
+            nonlocal loss
+            assert closure is not None
+            with torch.enable_grad(), self.step.context():
+                loss = closure()
+            self._guard.close()
+            self.accelerator.finish_gradients(optimizer)
+            self.hooks.before_optimizer_step(optimizer)
+            return loss if loss is None or self.world_size == 1 else self._mean_over_ranks(loss)
+
+        if closure and self.precision.scales_loss:  # The scaler must see the gradients before it allows a step.
+            loss, closure = closure(), None
+        with self._on_all_ranks():
+            if closure is None:
+                self.accelerator.finish_gradients(optimizer)
+                self.hooks.before_optimizer_step(optimizer)
+            self.accelerator.optimizer_step(optimizer, closure and evaluate, **kwargs)
+        self.trainer.progress.global_step += 1
+        return loss
+
+    def _mean_over_ranks(self, loss: Tensor) -> Tensor:
+        """A line search must see one loss, or the ranks would take different steps."""
+        weighted, total = self.strategy.agree([self._weight * loss.item(), self._weight])
+        return loss.new_tensor(weighted / total)
+
+
+def _call_with(function: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any], loss: Tensor) -> None:
+    function(loss, *args, **kwargs)

@@ -1,0 +1,103 @@
+"""Reading what ``configure_optimizers`` returns."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from torchere.errors import ConfigurationError
+
+_FORMS = (
+    "Return an optimizer, a list of them, two lists (optimizers and schedulers), or "
+    '{"optimizer": ..., "lr_scheduler": ...}.'
+)
+
+
+@dataclass
+class SchedulerConfig:
+    scheduler: Any
+    name: str | None = None
+    interval: str = "epoch"
+    frequency: int = 1
+    reduce_on_plateau: bool = False
+    monitor: str | None = None
+    strict: bool = True
+
+
+def parse(returned: Any, automatic: bool) -> tuple[list[Optimizer], list[SchedulerConfig]]:
+    optimizers, schedulers = _flatten(returned)
+    for optimizer in optimizers:
+        if not hasattr(optimizer, "param_groups"):
+            raise ConfigurationError(
+                f"configure_optimizers gave a {type(optimizer).__name__} as an optimizer. {_FORMS}"
+            )
+    if automatic and len(optimizers) != 1:
+        fix = "Set self.automatic_optimization = False, and step them in training_step." if optimizers else _FORMS
+        raise ConfigurationError(f"configure_optimizers returned {len(optimizers)} optimizers. {fix}")
+    return optimizers, [_config(scheduler, optimizers, automatic) for scheduler in schedulers]
+
+
+def _flatten(returned: Any) -> tuple[list[Any], list[Any]]:
+    if returned is None:
+        return [], []
+    if isinstance(returned, Mapping):
+        if "optimizer" not in returned or returned.keys() - {"optimizer", "lr_scheduler", "monitor"}:
+            raise ConfigurationError(
+                f'configure_optimizers returned a dict with the keys {list(returned)}. It takes "optimizer", '
+                '"lr_scheduler" and "monitor"; settings such as "interval" go in a dict under "lr_scheduler".'
+            )
+        if (scheduler := returned.get("lr_scheduler")) is None:
+            return [returned["optimizer"]], []
+        settings = scheduler if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
+        return [returned["optimizer"]], [{"monitor": returned.get("monitor"), **settings}]
+    if not isinstance(returned, (list, tuple)):
+        return [returned], []
+    if len(returned) == 2 and isinstance(returned[0], (list, tuple)):
+        optimizers, schedulers = returned
+        return list(optimizers), list(schedulers) if isinstance(schedulers, (list, tuple)) else [schedulers]
+    parts = [_flatten(item) for item in returned]
+    return [o for optimizers, _ in parts for o in optimizers], [s for _, schedulers in parts for s in schedulers]
+
+
+def _config(given: Any, optimizers: list[Optimizer], automatic: bool) -> SchedulerConfig:
+    settings = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
+    known = [setting.name for setting in fields(SchedulerConfig)]
+    if "scheduler" not in settings or settings.keys() - set(known):
+        raise ConfigurationError(
+            f'A scheduler\'s dict has the keys {list(settings)}. It needs "scheduler", '
+            f"and may have: {', '.join(known[1:])}."
+        )
+    config = SchedulerConfig(**settings)
+    config.reduce_on_plateau |= isinstance(config.scheduler, ReduceLROnPlateau)
+    name = type(config.scheduler).__name__
+    if config.interval not in ("step", "epoch") or config.frequency < 1:
+        raise ConfigurationError(
+            f'The {name} needs an "interval" of "step" or "epoch", and a "frequency" of 1 or more.'
+        )
+    if not any(getattr(config.scheduler, "optimizer", optimizer) is optimizer for optimizer in optimizers):
+        raise ConfigurationError(f"The {name} drives an optimizer that configure_optimizers does not return.")
+    if automatic and config.reduce_on_plateau and config.monitor is None:
+        raise ConfigurationError(
+            f'The {name} needs a value to watch. Return it as {{"scheduler": ..., "monitor": "val_loss"}}.'
+        )
+    return config
+
+
+def bind(configs: list[SchedulerConfig], built: list[Optimizer], final: list[Optimizer]) -> None:
+    """Point each scheduler at the optimizer that has taken the place of the one it was built on."""
+    replacements = {id(old): new for old, new in zip(built, final, strict=True) if old is not new}
+    waiting = [config.scheduler for config in configs]
+    while waiting:
+        scheduler = waiting.pop()
+        waiting.extend(getattr(scheduler, "_schedulers", ()))  # SequentialLR and ChainedScheduler.
+        if id(getattr(scheduler, "optimizer", None)) in replacements:
+            scheduler.optimizer = replacements[id(scheduler.optimizer)]
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """LBFGS shows it in the signature of ``step``. Any other optimizer can set ``requires_closure = True``."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return bool(getattr(optimizer, "requires_closure", closure is not None and closure.default is closure.empty))

@@ -1,0 +1,163 @@
+"""A rank's place in training: all that it needs, beside weights and counters, to go on to the same bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from torchere.data.feeds import Feed
+from torchere.data.loaders import generators_of
+from torchere.data.metric_objects import metric_states, set_metric_states
+from torchere.seed import branch_off
+from torchere.trainer.ledger import merge
+from torchere.trainer.state import TRAIN, VALIDATE, Phase, Stage
+from torchere.trainer.updates import Updates
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+
+class Places:
+    """Notes the ranks' places for a checkpoint, and returns to them.
+
+    The order of an epoch was drawn as it began. So a resumed epoch begins again from the random state of that
+    moment, passes over the batches that are done, and only then takes up the state of the moment of saving.
+    """
+
+    def __init__(self, run: Run, updates: Updates) -> None:
+        self._run = run
+        self._trainer = run.trainer
+        self._updates = updates
+        self._at_epoch_start: dict[str, Any] = {}
+        self._saved: list[dict[str, Any]] = []
+        self._has_branched = False
+        self.frozen: dict[str, Any] | None = None
+        """The record of the moment when training ended. What runs after it does not move the place."""
+
+    @property
+    def is_resuming(self) -> bool:
+        return bool(self._saved)
+
+    # Saving: all ranks call these together
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint holds under ``"loops"``. Rounds that wait for their update are left to be done again."""
+        if self.frozen:
+            return self.frozen
+        if self._saved:  # Not yet back at the saved place.
+            return {"progress": self._counters(0), "ranks": self._saved}
+        progress, metrics, pending = self._trainer.progress, self._trainer.metrics, self._updates.pending
+        feeds, in_epoch = self._run.feeds.get(TRAIN), Phase.START < progress.phase < Phase.DECISIONS
+        mine = {"random": self.random_state(), "metrics": metrics.latest(), "is_exact": not pending}
+        if feeds and in_epoch:
+            mine |= {
+                "at_epoch_start": self._at_epoch_start,
+                "position": feeds[0].position(progress.rounds - pending),
+            }
+        if in_epoch and metrics.training_epoch:
+            mine["totals"] = {name: total.as_plain() for name, total in metrics.training_epoch.totals.items()}
+        # At an epoch's end the logged ones are about to be reset.
+        logged = {t.metric_path for t in metrics.epoch.totals.values()} if metrics.epoch else set()
+        logged = logged if not in_epoch or metrics.epoch is not metrics.training_epoch else set()
+        mine["metric_objects"] = {path: s for path, s in metric_states(self._run.module).items() if path not in logged}
+        ranks = self._trainer.strategy.gather_objects(mine, "saving a checkpoint")
+        return {"progress": self._counters(pending), "ranks": ranks}
+
+    def _counters(self, pending: int) -> dict[str, Any]:
+        progress = self._trainer.progress
+        rounds, total = progress.rounds - pending, progress.total_rounds - pending
+        return asdict(replace(progress, rounds=rounds, total_rounds=total, phase=int(progress.phase)))
+
+    def freeze(self) -> None:
+        self.frozen = self.record()
+
+    def random_state(self) -> dict[str, Any]:
+        """Of the accelerator and of the loaders, which draw a seed whenever they start workers."""
+        state = {"accelerator": self._trainer.accelerator.random_state()}
+        for stage in (TRAIN, VALIDATE):
+            feeds = self._run.feeds.get(stage, ())
+            state[stage.name] = {
+                "generators": [generator.get_state() for generator in self._generators(stage)],
+                "has_workers_running": [feed.workers_are_running for feed in feeds],
+            }
+        return state
+
+    def set_random_state(self, state: dict[str, Any], stages: tuple[Stage, ...] = (TRAIN, VALIDATE)) -> None:
+        for stage in stages:
+            feeds = self._run.feeds.get(stage, ())
+            for feed, was_running in zip(feeds, state[stage.name]["has_workers_running"], strict=False):
+                if was_running and not feed.workers_are_running:
+                    feed.start_workers()
+        for stage in stages:
+            for generator, saved in zip(self._generators(stage), state[stage.name]["generators"], strict=False):
+                generator.set_state(saved)
+        self._trainer.accelerator.set_random_state(state["accelerator"])
+
+    def _generators(self, stage: Stage) -> list[Any]:
+        return [generator for feed in self._run.feeds.get(stage, ()) for generator in generators_of(feed.loader)]
+
+    # Resuming
+
+    def expect(self, ranks: list[dict[str, Any]]) -> None:
+        self._saved = ranks
+
+    @property
+    def _mine(self) -> dict[str, Any]:
+        rank = self._trainer.global_rank
+        return self._saved[rank if rank < len(self._saved) else 0]
+
+    def begin_epoch(self) -> Feed:
+        """Set the random state that this epoch's order is drawn from, and return the feed to draw it with."""
+        trainer, epoch = self._trainer, self._trainer.progress.epoch
+        if self._saved:
+            self.set_random_state(self._mine.get("at_epoch_start", self._mine["random"]))
+            self._has_branched = trainer.global_rank < len(self._saved)
+        if not self._has_branched and self._run.feeds[TRAIN][0].dealt and trainer.global_rank:
+            branch_off(trainer.global_rank)  # Or all ranks would draw the same dropout masks and noise.
+        self._has_branched = True
+        self._at_epoch_start = self.random_state()
+        self._run.reload_feeds_if_due(epoch)
+        feed = self._run.feeds[TRAIN][0]
+        feed.leave_out(0)
+        return feed
+
+    def return_to_saved(self, feed: Feed, validate_if_due: Callable[[], None]) -> None:
+        """Called in every epoch after its start hook. It acts in the first one after a resume."""
+        if not self._saved:
+            return
+        trainer, progress, mine, saved = self._trainer, self._trainer.progress, self._mine, self._saved
+        is_mine, same_world = trainer.global_rank < len(saved), len(saved) == trainer.world_size
+        self._tell_if_inexact(feed, same_world)
+        self._saved = []
+        trainer.metrics.set_latest(mine["metrics"])
+        inherited = saved[trainer.global_rank :: trainer.world_size]
+        if trainer.metrics.epoch and "totals" in mine:
+            trainer.metrics.take_up(merge(place["totals"] for place in inherited))
+        if same_world:
+            set_metric_states(self._run.module, mine["metric_objects"])
+        if progress.phase == Phase.START:
+            return
+        to_draw_order = self.random_state()
+        self.set_random_state(mine["random"], (VALIDATE,) if progress.phase == Phase.BATCHES else (TRAIN, VALIDATE))
+        if not is_mine:
+            branch_off(trainer.global_rank)
+        if progress.phase == Phase.BATCHES:
+            now: dict[str, Any] = {}
+            # The training loader's own generators are left out: passing over the batches brings them along.
+            progress.rounds = feed.seek(mine["position"], lambda: self.set_random_state(now, (VALIDATE,)))
+            validate_if_due()
+            now.update(self.random_state())
+            self.set_random_state(to_draw_order, (TRAIN,))
+
+    def _tell_if_inexact(self, feed: Feed, same_world: bool) -> None:
+        trainer = self._trainer
+        causes = {
+            f"it was saved by {len(self._saved)} ranks": not same_world,
+            "it was saved between two updates, so a few batches are done again": not self._mine["is_exact"],
+            "random draws in persistent workers cannot be restored": getattr(feed.loader, "persistent_workers", False),
+            "random draws in a loading thread cannot be restored": trainer.prefetch_batches
+            and not getattr(feed.loader, "num_workers", 0),
+        }
+        if found := [cause for cause, applies in causes.items() if applies]:
+            trainer.say(f"The order of the data is kept, but the run may not end on the same bits: {'; '.join(found)}.")

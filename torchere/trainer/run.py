@@ -1,0 +1,272 @@
+"""One call of ``fit``, ``validate``, ``test`` or ``predict`` on one rank, from set-up to teardown."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchere.data.feeds import Feed, open_feed
+from torchere.data.loaders import generators_of
+from torchere.datamodule import DataModule
+from torchere.errors import ConfigurationError, Preempted, warn
+from torchere.hooks import DataHooks, overrides
+from torchere.hyperparameters import storable
+from torchere.module import Module
+from torchere.plugins.io.base import Location
+from torchere.seed import host_random_state, set_host_random_state
+from torchere.strategies import Step
+from torchere.trainer import checkpoints, optimizers
+from torchere.trainer.evaluation import evaluate
+from torchere.trainer.finding import find_checkpoint
+from torchere.trainer.hook_table import Hooks
+from torchere.trainer.prediction import predict
+from torchere.trainer.preemption import Preemption
+from torchere.trainer.sources import Sources
+from torchere.trainer.state import PREDICT, TRAIN, VALIDATE, Stage
+from torchere.trainer.training import TrainingLoop
+
+if TYPE_CHECKING:
+    from torchere.trainer.trainer import Trainer
+
+T = TypeVar("T")
+
+
+@dataclass
+class Call:
+    """The arguments of an entry point. ``stage`` is ``TRAIN`` for ``fit``."""
+
+    stage: Stage
+    module: Module
+    sources: Sources
+    ckpt_path: Location | None
+    weights_only: bool | None
+    return_predictions: bool = True
+    gather_predictions: bool = True
+
+    @property
+    def fn(self) -> str:
+        return "fit" if self.stage == TRAIN else self.stage.name
+
+
+class Run:
+    def __init__(self, trainer: Trainer, call: Call) -> None:
+        self.trainer = trainer
+        self.call = call
+        self.module = call.module
+        self.datamodule: DataModule | None = call.sources.datamodule
+        self.hooks = Hooks(trainer, call.module)
+        self.preemption = Preemption(trainer)
+        self.feeds: dict[Stage, list[Feed]] = {}
+        self.loop: TrainingLoop | None = None
+        self.after_transfer = call.sources.hook("on_after_batch_transfer")
+        self.is_alone = False
+        """Whether user code is running in a round that other ranks sit out."""
+        self.deferred_saves: list[tuple[Any, ...]] = []
+        self._opened_in_epoch = 0
+
+    def execute(self) -> Any:
+        trainer = self.trainer
+        trainer.state.status = "running"
+        with ExitStack() as cleanup:  # Each step of it happens even if an earlier one fails.
+            cleanup.callback(self._release)
+            cleanup.callback(trainer.strategy.checkpoint_io.teardown)
+            cleanup.callback(self._close_feeds)
+            try:
+                result = self._set_up_and_work()
+            except BaseException as error:
+                self._on_exception(error)
+                raise
+        if self.call.stage == TRAIN:
+            self.hooks.fit_end()
+        if self.datamodule:
+            self.datamodule.teardown(self.call.fn)
+        self.hooks.teardown(self.call.fn)
+        self._finalize_loggers("success")
+        trainer.state.status = "finished"
+        return result
+
+    def _set_up_and_work(self) -> Any:
+        trainer, call = self.trainer, self.call
+        trainer.accelerator.setup_device(trainer.strategy.root_device)
+        for logger in trainer.loggers:
+            logger.open(trainer.strategy)
+        self._prepare_data()
+        self._align_random_state()
+        if self.datamodule:
+            self.datamodule.setup(call.fn)
+        self.hooks.setup(call.fn)
+        self.module.configure_model()
+        if trainer.sync_batchnorm:
+            nn.SyncBatchNorm.convert_sync_batchnorm(self.module)
+        self.module.trainer = trainer  # Also for the submodules that were just built.
+
+        checkpoint = find_checkpoint(self)
+        if checkpoint:
+            self.module.on_load_checkpoint(checkpoint)
+        if call.stage == TRAIN:
+            return self._fit(checkpoint)
+        trainer.accelerator.setup(self.module, None)
+        if checkpoint:
+            checkpoints.restore_weights(self, checkpoint)
+        del checkpoint
+        self._log_hyperparameters()
+        self.open_feeds(call.stage)
+        if not self.feeds[call.stage]:
+            return []
+        if call.stage == PREDICT:
+            return predict(self, call.return_predictions, call.gather_predictions)
+        return evaluate(self, call.stage)
+
+    def _fit(self, checkpoint: dict[str, Any] | None) -> None:
+        trainer = self.trainer
+        built: list[Optimizer] = []
+
+        def build_optimizers() -> list[Optimizer]:
+            returned = self.module.configure_optimizers()
+            built[:], trainer.lr_scheduler_configs = optimizers.parse(returned, self.module.automatic_optimization)
+            return list(built)
+
+        trainer.optimizers = trainer.accelerator.setup(self.module, build_optimizers)
+        optimizers.bind(trainer.lr_scheduler_configs, built, trainer.optimizers)
+        self.loop = TrainingLoop(self)
+        if checkpoint:
+            checkpoints.restore_weights(self, checkpoint)
+            checkpoints.restore_training(self, checkpoint, self.loop.places)
+            checkpoint.clear()  # It is as large as the model and its optimizers together.
+        trainer.infinite_from_the_start = checkpoints.non_finite_weights(self.module)
+        self.hooks.fit_start()
+        self._log_hyperparameters()
+        with (
+            self.preemption.listening(),
+            torch.enable_grad(),
+            torch.autograd.set_detect_anomaly(trainer.detect_anomaly or torch.is_anomaly_enabled()),
+        ):
+            self.loop.fit()
+
+    def _prepare_data(self) -> None:
+        strategy = self.trainer.strategy
+        for owner in (self.datamodule, self.module):
+            if owner is not None and overrides(owner, "prepare_data", DataHooks):
+                is_mine = strategy.local_rank == 0 if owner.prepare_data_per_node else strategy.is_global_zero
+                strategy.wait_for(owner.prepare_data if is_mine else lambda: None)
+
+    def _align_random_state(self) -> None:
+        """Ranks that were seeded alike must draw alike in ``setup``, whatever each has drawn since."""
+        strategy = self.trainer.strategy
+        if strategy.world_size > 1 and len(set(strategy.gather_objects(torch.initial_seed(), "starting a run"))) == 1:
+            set_host_random_state(strategy.broadcast(host_random_state()))
+
+    def _log_hyperparameters(self) -> None:
+        trainer = self.trainer
+        owners = [owner for owner in (self.datamodule, self.module) if owner is not None and owner.hparams]
+        if not trainer.is_global_zero:
+            return
+        logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
+        for logger in trainer.loggers if logged else ():
+            logger.log_hyperparams(logged)
+        for owner in owners if self.call.stage == TRAIN else ():
+            if left_out := storable(owner.hparams)[1]:
+                warn(
+                    f"Checkpoints will leave out these hyperparameters of {type(owner).__name__}, which are not plain "
+                    f"data: {', '.join(left_out)}. Pass them to load_from_checkpoint. To silence this, call "
+                    f"save_hyperparameters(ignore={left_out})."
+                )
+
+    def _on_exception(self, error: BaseException) -> None:
+        self.trainer.state.status = "interrupted"
+        try:
+            if self.datamodule:
+                self.datamodule.on_exception(error)
+            self.hooks.exception(error)
+        finally:
+            self._finalize_loggers("interrupted" if isinstance(error, (Preempted, KeyboardInterrupt)) else "failed")
+
+    def _finalize_loggers(self, status: str) -> None:
+        for logger in self.trainer.loggers if self.trainer.is_global_zero else ():
+            logger.finalize(status)
+
+    def _release(self) -> None:
+        trainer = self.trainer
+        trainer.state.stage = None
+        trainer.accelerator.teardown(trainer.optimizers)
+
+    # Data
+
+    def open_feeds(self, stage: Stage) -> None:
+        self._close_feeds(stage)
+        sources, trainer = self.call.sources, self.trainer
+        self.feeds[stage] = [
+            open_feed(loader, settings, trainer.strategy) for loader, settings in sources.open(stage, trainer)
+        ]
+        self._opened_in_epoch = trainer.current_epoch
+        if self.feeds[stage]:
+            self.resolve_step(stage)  # A signature that does not fit should fail now, not after an epoch.
+
+    def reload_feeds_if_due(self, epoch: int) -> None:
+        every = self.trainer.reload_dataloaders_every_n_epochs
+        if every and epoch % every == 0 and epoch != self._opened_in_epoch:
+            self.call.sources.forget()
+            self.open_feeds(TRAIN)
+            self.open_feeds(VALIDATE)
+
+    def _close_feeds(self, stage: Stage | None = None) -> None:
+        for of_stage, feeds in self.feeds.items():
+            for feed in feeds if stage in (None, of_stage) else ():
+                feed.close()
+
+    @contextmanager
+    def isolated_loaders(self, stage: Stage) -> Iterator[None]:
+        """What the loaders draw from their own generators inside leaves no trace."""
+        states = [(g, g.get_state()) for feed in self.feeds[stage] for g in generators_of(feed.loader)]
+        yield
+        for generator, state in states:
+            generator.set_state(state)
+
+    # For the loops
+
+    def resolve_step(self, stage: Stage) -> tuple[Step, int]:
+        """The step, and how many of ``(batch, batch_idx, dataloader_idx)`` to pass it."""
+        parameters = inspect.signature(getattr(self.module, stage.step)).parameters.values()
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        accepts = 3 if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(positional)
+        requires = sum(p.default is p.empty for p in positional)
+        several = len(self.feeds.get(stage, ())) > 1
+        if not accepts or requires > (2 if stage == TRAIN else 3) or (several and accepts < 3):
+            wanted = "batch, batch_idx" + ("" if stage == TRAIN else ", dataloader_idx=0")
+            reason = "There are several loaders, so define" if several else "Define"
+            raise ConfigurationError(
+                f"{stage.step} has the wrong parameters. {reason} it as {stage.step}(self, {wanted})."
+            )
+        context = getattr(self.trainer.precision_plugin, f"{stage.short}_step_context")
+        step = Step(stage.step, context, getattr(self.module, f"{stage.step}_end", None))
+        return step, min(accepts, 3 if several or requires == 3 else 2)
+
+    def alone(self, function: Callable[..., T]) -> Callable[..., T]:
+        """``function``, for a round that other ranks sit out: a collective in it raises, and does not hang."""
+        return partial(self._call_alone, function)
+
+    def _call_alone(self, function: Callable[..., T], *args: Any) -> T:
+        self.is_alone = True
+        try:
+            with self.trainer.strategy.ragged_round():
+                return function(*args)
+        finally:
+            self.is_alone = False
+
+    def wishes(self) -> tuple[bool, bool, bool]:
+        """What this rank asks of all: to stop, to save and exit, to save and be requeued."""
+        return bool(self.trainer.should_stop), self.preemption.must_exit, self.preemption.must_requeue
+
+    def count_logged_steps(self, stage: Stage, rounds: int) -> int:
+        """Evaluation counts its own steps for the loggers. Returns the first of the next ``rounds``."""
+        counts = self.trainer.progress.logged_rounds
+        counts[stage.name] = counts.get(stage.name, 0) + rounds
+        return counts[stage.name] - rounds

@@ -1,0 +1,115 @@
+"""Where a run's loaders come from, and how their batches reach the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
+
+from torchere.data.feeds import FeedSettings
+from torchere.datamodule import DataModule
+from torchere.errors import ConfigurationError, warn
+from torchere.hooks import DataHooks, overrides
+from torchere.module import Module
+from torchere.trainer.state import TRAIN, Stage
+
+if TYPE_CHECKING:
+    from torchere.trainer.trainer import Trainer
+
+
+class Sources:
+    """A loader that was passed to the Trainer wins over the data module's, and that over the module's."""
+
+    def __init__(self, module: Module, datamodule: DataModule | None, given: dict[Stage, Any]) -> None:
+        for stage, loader in given.items():
+            if isinstance(loader, DataModule) and datamodule is None:
+                datamodule, given = loader, given | {stage: None}
+        if datamodule is not None and any(loader is not None for loader in given.values()):
+            raise ConfigurationError("Both loaders and a datamodule were passed. Pass one or the other.")
+        self.module = module
+        self.datamodule = datamodule
+        self._given = {stage: loader for stage, loader in given.items() if loader is not None}
+        self._made: dict[Stage, Any] = {}
+        self.unused: set[Stage] = set()
+        """Stages that have a loader but no step."""
+
+    def hook(self, name: str) -> Callable[..., Any] | None:
+        owners = (owner for owner in (self.datamodule, self.module) if owner is not None)
+        return next((getattr(owner, name) for owner in owners if overrides(owner, name, DataHooks)), None)
+
+    def has(self, stage: Stage) -> bool:
+        return stage in self._given or self.hook(f"{stage.short}_dataloader") is not None
+
+    def get(self, stage: Stage) -> Any:
+        """The loader or loaders as the user gave them. A hook is asked once, until ``forget``."""
+        if stage not in self._made:
+            make = self.hook(f"{stage.short}_dataloader")
+            self._made[stage] = self._given[stage] if stage in self._given else make() if make else None
+        return self._made[stage]
+
+    def peek(self, stage: Stage) -> Any:
+        return self._made.get(stage)
+
+    def forget(self) -> None:
+        self._made.clear()
+
+    def open(self, stage: Stage, trainer: Trainer) -> list[tuple[Any, FeedSettings]]:
+        """Each loader of the stage, with how to read it."""
+        limit = getattr(trainer, f"limit_{stage.short}_batches")
+        if not limit or stage in self.unused or not self.has(stage):
+            return []
+        loaders = _as_list(self.get(stage), stage, may_be_absent=stage.short == "val" and trainer.state.fn == "fit")
+        lacks_workers = not all(getattr(loader, "num_workers", 0) for loader in loaders)
+        if trainer.dataloader_prefetch_factor and lacks_workers and trainer.is_global_zero:
+            warn(
+                f"dataloader_prefetch_factor is how far a DataLoader's workers read ahead, but the {stage.short} "
+                "loader has none. Set num_workers on it, or load in a thread with Trainer(prefetch_batches=...)."
+            )
+        return [
+            (
+                loader,
+                FeedSettings(
+                    name=f"{stage.short} loader" + (f" {index}" if len(loaders) > 1 else ""),
+                    limit=limit,
+                    training=stage == TRAIN,
+                    deal=trainer.use_distributed_sampler,
+                    device=trainer.strategy.batch_device,
+                    to_device=self._mover(trainer, index),
+                    prefetch_batches=trainer.prefetch_batches,
+                    prefetch_factor=trainer.dataloader_prefetch_factor,
+                ),
+            )
+            for index, loader in enumerate(loaders)
+        ]
+
+    def _mover(self, trainer: Trainer, index: int) -> Callable[[Any], Any]:
+        before, transfer = self.hook("on_before_batch_transfer"), self.hook("transfer_batch_to_device")
+        if not before and not transfer:
+            return trainer.accelerator.to_device
+        return partial(_move_with_hooks, trainer, before, transfer, index)
+
+
+def _move_with_hooks(trainer: Trainer, before: Any, transfer: Any, index: int, batch: Any) -> Any:
+    if not transfer:
+        return trainer.accelerator.to_device(before(batch, index))
+    batch = trainer.precision_plugin.convert_input(before(batch, index) if before else batch)
+    return transfer(batch, trainer.strategy.root_device, index)
+
+
+def _as_list(given: Any, stage: Stage, may_be_absent: bool) -> list[Any]:
+    """A list or dict of loaders is several; any other list is one loader, whose items are batches."""
+    parts = list(given.values()) if isinstance(given, Mapping) else given
+    if may_be_absent and (given is None or (isinstance(parts, (list, tuple)) and not parts)):
+        return []
+    if given is None:
+        raise ConfigurationError(f"{stage.short}_dataloader() returned None. Return a DataLoader.")
+    if not isinstance(parts, (list, tuple)) or not any(isinstance(part, DataLoader) for part in parts):
+        return [given]
+    if stage == TRAIN:
+        raise ConfigurationError(
+            "fit takes one training loader. Join the datasets, with torch's ConcatDataset or StackDataset, "
+            "or pass an iterable that zips the loaders."
+        )
+    return list(parts)

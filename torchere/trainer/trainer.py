@@ -1,0 +1,337 @@
+"""The Trainer: its arguments and its entry points."""
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from torchere.accelerators import Accelerator
+from torchere.accelerators.selection import Devices, select
+from torchere.callbacks import Callback
+from torchere.console import print_table, printable
+from torchere.data.fetcher import check_depth
+from torchere.datamodule import DataModule
+from torchere.errors import ConfigurationError, warn
+from torchere.loggers import Logger
+from torchere.module import Module
+from torchere.plugins import PrecisionPlugin
+from torchere.plugins.io.base import Location
+from torchere.plugins.io.torch_io import file_system
+from torchere.strategies import TrainingTypePlugin
+from torchere.trainer import arguments, checkpoints, handover
+from torchere.trainer.metrics import Metrics
+from torchere.trainer.optimizers import SchedulerConfig
+from torchere.trainer.prediction import Predictions
+from torchere.trainer.run import Call, Run
+from torchere.trainer.sources import Sources
+from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
+from torchere.trainer.views import TrainerViews
+
+_DEFAULT_MAX_EPOCHS = 1000
+
+
+class Trainer(TrainerViews):
+    """Runs a module's steps on an accelerator. docs/reference.md explains every argument."""
+
+    def __init__(
+        self,
+        *,
+        accelerator: str | Accelerator = "auto",
+        strategy: str | TrainingTypePlugin = "auto",
+        devices: Devices = "auto",
+        num_nodes: int | None = None,
+        precision: str | int | PrecisionPlugin | None = None,
+        plugins: Any = None,
+        sync_batchnorm: bool = False,
+        logger: Logger | Sequence[Logger] | bool | None = None,
+        callbacks: Callback | Sequence[Callback] | None = None,
+        fast_dev_run: int | bool = False,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int = -1,
+        min_steps: int | None = None,
+        limit_train_batches: float | None = None,
+        limit_val_batches: float | None = None,
+        limit_test_batches: float | None = None,
+        limit_predict_batches: float | None = None,
+        val_check_interval: float | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        accumulate_grad_batches: int = 1,
+        loss_weighting: str = "samples",
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        deterministic: bool | str | None = None,
+        benchmark: bool | None = None,
+        inference_mode: bool = True,
+        detect_anomaly: bool = False,
+        use_distributed_sampler: bool = True,
+        reload_dataloaders_every_n_epochs: int = 0,
+        prefetch_batches: int | None = None,
+        dataloader_prefetch_factor: int | None = None,
+        default_root_dir: Location | None = None,
+    ) -> None:
+        count, batches = arguments.count, arguments.batches
+        self.accelerator, choices = select(
+            accelerator, strategy, precision, plugins, devices, count("num_nodes", num_nodes, 1)
+        )
+        self.sync_batchnorm = sync_batchnorm and self.strategy.needs_sync_batchnorm()
+        self.deterministic = arguments.choice("deterministic", deterministic, (None, True, False, "warn"))
+        self.benchmark = benchmark
+        self.inference_mode = inference_mode
+        self.detect_anomaly = detect_anomaly
+
+        self.max_steps = count("max_steps", max_steps, -1, default=-1)
+        self.max_epochs = count(
+            "max_epochs", max_epochs, -1, default=_DEFAULT_MAX_EPOCHS if self.max_steps < 0 else None
+        )
+        self.min_epochs: int | None = count("min_epochs", min_epochs, 0)
+        self.min_steps: int | None = count("min_steps", min_steps, 0)
+        self.limit_train_batches = batches("limit_train_batches", limit_train_batches)
+        self.limit_val_batches = batches("limit_val_batches", limit_val_batches)
+        self.limit_test_batches = batches("limit_test_batches", limit_test_batches)
+        self.limit_predict_batches = batches("limit_predict_batches", limit_predict_batches)
+        self.val_check_interval = batches("val_check_interval", val_check_interval, may_be_zero=False)
+        self.check_val_every_n_epoch: int | None = count("check_val_every_n_epoch", check_val_every_n_epoch, 1)
+        self.num_sanity_val_steps = count("num_sanity_val_steps", num_sanity_val_steps, -1, default=2)
+
+        arguments.check_clipping(gradient_clip_val, gradient_clip_algorithm)
+        self.gradient_clip_val = gradient_clip_val
+        self.gradient_clip_algorithm = gradient_clip_algorithm
+        self.accumulate_grad_batches = count("accumulate_grad_batches", accumulate_grad_batches, 1, default=1)
+        self.loss_weighting: str = arguments.choice("loss_weighting", loss_weighting, ("samples", "equal"))
+
+        check_depth(prefetch_batches)
+        self.prefetch_batches = prefetch_batches
+        self.dataloader_prefetch_factor: int | None = count("dataloader_prefetch_factor", dataloader_prefetch_factor, 1)
+        self.use_distributed_sampler = use_distributed_sampler
+        self.reload_dataloaders_every_n_epochs: int = count(
+            "reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs, 0
+        )
+
+        self.default_root_dir = os.path.expanduser(default_root_dir or os.getcwd())
+        self.log_every_n_steps: int = count("log_every_n_steps", log_every_n_steps, 0, default=50)
+        self.loggers = arguments.loggers(logger, self.default_root_dir)
+        switches = (enable_checkpointing, enable_progress_bar, enable_model_summary)
+        self.callbacks = arguments.callbacks(callbacks, *(switch is not False for switch in switches))
+
+        self.fast_dev_run: int = count("fast_dev_run", int(fast_dev_run), 0)
+        if self.fast_dev_run:
+            self._shorten_to(self.fast_dev_run)
+
+        self.state = TrainerState()
+        self.progress = Progress()
+        self.metrics = Metrics(self)
+        self.predictions = Predictions()
+        self.optimizers: list[Optimizer] = []
+        self.lr_scheduler_configs: list[SchedulerConfig] = []
+        self.should_stop = False
+        self.is_last_batch = False
+        self.ckpt_path: str | None = None
+        self.final_record: dict[str, Any] | None = None
+        self.infinite_from_the_start: list[str] = []
+        self._run = None
+        self._apply_global_settings()
+        self.say(choices)
+
+    def _shorten_to(self, rounds: int) -> None:
+        """A few batches of each stage, with no logs and no checkpoints."""
+        self.limit_train_batches = self.limit_val_batches = self.limit_test_batches = rounds
+        self.limit_predict_batches = self.max_steps = rounds
+        self.max_epochs, self.num_sanity_val_steps, self.loggers = 1, 0, []
+        self.val_check_interval, self.check_val_every_n_epoch = 1.0, 1
+
+    def _apply_global_settings(self) -> None:
+        if self.deterministic is not None:
+            torch.use_deterministic_algorithms(bool(self.deterministic), warn_only=self.deterministic == "warn")
+        if self.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if self.benchmark is not None or self.deterministic:
+            torch.backends.cudnn.benchmark = bool(self.benchmark)
+
+    # Entry points
+
+    def fit(
+        self,
+        model: Module,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        ckpt_path: Location | None = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """Train. ``ckpt_path="last"`` resumes from the newest checkpoint, and starts afresh if there is none."""
+        module = arguments.check_module(model)
+        sources = Sources(module, datamodule, {TRAIN: train_dataloaders, VALIDATE: val_dataloaders})
+        self.should_stop = False
+        self._launch(Call(TRAIN, module, sources, ckpt_path, weights_only))
+
+    def validate(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Location | None = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """The logged metrics of each loader. Without ``model``, those of the latest model at its best checkpoint."""
+        return self._score(self._call(VALIDATE, model, dataloaders, datamodule, ckpt_path, weights_only), verbose)
+
+    def test(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Location | None = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """Like ``validate``, with ``test_step``."""
+        return self._score(self._call(TEST, model, dataloaders, datamodule, ckpt_path, weights_only), verbose)
+
+    def predict(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: Location | None = None,
+        weights_only: bool | None = None,
+        gather_predictions: bool = True,
+    ) -> list[Any] | None:
+        """The output for each batch, on the CPU; a list of such lists if there are several loaders.
+
+        Rank 0 gets all of them in the loader's order, unless ``gather_predictions=False`` leaves each rank its own.
+        """
+        call = self._call(PREDICT, model, dataloaders, datamodule, ckpt_path, weights_only)
+        call.return_predictions, call.gather_predictions = return_predictions is not False, gather_predictions
+        predictions: list[Any] | None = self._launch(call)
+        return predictions
+
+    def _call(
+        self,
+        stage: Stage,
+        model: Module | None,
+        loaders: Any,
+        datamodule: Any,
+        ckpt_path: Any,
+        weights_only: bool | None,
+    ) -> Call:
+        module = self.lightning_module if model is None else arguments.check_module(model)
+        if model is None and ckpt_path is None and self.checkpoint_callback:
+            ckpt_path = self.checkpoint_callback.best_model_path or None
+            self.say(ckpt_path and f"Using the best checkpoint, {ckpt_path}")
+        if loaders is None and datamodule is None and module is self.model:
+            datamodule = self.datamodule
+        return Call(stage, module, Sources(module, datamodule, {stage: loaders}), ckpt_path, weights_only)
+
+    def _score(self, call: Call, verbose: bool) -> list[dict[str, float]]:
+        results: list[dict[str, float]] = self._launch(call)
+        values = {name: value for of_loader in results for name, value in of_loader.items()}
+        if verbose and values and self.is_global_zero:
+            rows = [(name, f"{value:.6g}") for name, value in values.items()]
+            print_table((f"{call.stage.hook} metric", "value"), rows, numeric=(1,))
+        return results
+
+    def _launch(self, call: Call) -> Any:
+        if self.state.status == "running":
+            raise ConfigurationError(f"{call.fn} was called while this Trainer is running. Use a second Trainer.")
+        own = call.module.configure_callbacks()
+        if own := [own] if isinstance(own, Callback) else list(own or ()):
+            kept = [c for c in self.callbacks if not any(isinstance(new, type(c)) for new in own)]
+            self.callbacks = arguments.in_order(kept + own)
+        arguments.check_call(self, call)
+        self._attach(call)
+        try:
+            return self.strategy.launch(
+                partial(self._work, call),
+                partial(handover.report, self, call),
+                partial(handover.receive, self, call),
+            )
+        except KeyboardInterrupt:
+            self.say("Interrupted.")
+            raise
+
+    def _attach(self, call: Call) -> None:
+        self.state.fn = call.fn
+        call.module.trainer = self
+        if call.sources.datamodule is not None:
+            call.sources.datamodule.trainer = self
+        self._run = Run(self, call)
+
+    def _work(self, call: Call) -> Any:
+        """What each rank does."""
+        self._apply_global_settings()
+        self._attach(call)
+        try:
+            return self.run.execute()
+        finally:
+            if self.run.loop is not None:
+                self.final_record = self.run.loop.places.frozen
+                if self.progress.phase != Phase.START:  # Another fit begins another epoch.
+                    self.progress.next_epoch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned rank needs the settings and the counters, and nothing of an earlier run."""
+        return vars(self) | {"_run": None, "optimizers": [], "lr_scheduler_configs": []}
+
+    # For callbacks. Except for ``say``, all ranks must call these together.
+
+    def save_checkpoint(
+        self, filepath: Location, weights_only: bool | None = None, storage_options: Any = None
+    ) -> None:
+        run = self.run
+        if run.is_alone and self.training:  # The ranks without a batch join in when the round is over.
+            run.deferred_saves.append((filepath, weights_only, storage_options))
+            return
+        system, path = file_system(filepath, storage_options)
+        if self.strategy.broadcast(system.exists(path)) and not self.weights_are_fit_to_save():
+            return
+        checkpoints.save(run, filepath, bool(weights_only), storage_options)
+        if self.state.status != "running":
+            self.strategy.checkpoint_io.teardown()
+
+    def training_record(self) -> dict[str, Any] | None:
+        """The counters and each rank's place, during or after ``fit``."""
+        loop = self.run.loop
+        return loop.places.record() if loop and not self.state.finished else self.final_record
+
+    def weights_are_fit_to_save(self) -> bool:
+        """False, with a warning, if training has made any weight NaN or infinite."""
+        mine = set(checkpoints.non_finite_weights(self.lightning_module)) - set(self.infinite_from_the_start)
+        names = sorted(set().union(*self.strategy.gather_objects(mine, "checking the weights")))
+        if names and self.is_global_zero:
+            warn(
+                f"No checkpoint is saved at step {self.global_step}, and the earlier ones are kept: {names[0]} is no "
+                "longer finite. Try a lower learning rate or gradient_clip_val."
+            )
+        return not names
+
+    def read_metric(self, name: str, required_by: str | None = None) -> float | None:
+        """A logged value, the same on all ranks. If it is missing though validation has had its turn, and
+        ``required_by`` names who needs it, that is an error."""
+        value, names = self.metrics.agreed(name)
+        if value is None and name in ("step", "epoch"):
+            return self.global_step if name == "step" else self.current_epoch
+        may_yet_come = not self.progress.epoch_is_complete and self.training
+        may_yet_come |= bool(self.num_val_batches) and self.progress.validated_at < 0
+        if value is None and required_by and not may_yet_come:
+            raise ConfigurationError(
+                f"{required_by} watches {name!r}, which was not logged. Call self.log({name!r}, ...), or choose "
+                f"from: {', '.join(names) or 'nothing is logged'}."
+            )
+        return value
+
+    def say(self, message: str | None) -> None:
+        """Tell the user, on rank 0."""
+        if message and self.is_global_zero:
+            print(printable(message), file=sys.stderr, flush=True)

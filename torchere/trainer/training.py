@@ -1,0 +1,281 @@
+"""The training loop: epochs, rounds, validation in between, and when to stop."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from torchere.data.feeds import NO_BATCH, Feed
+from torchere.data.limits import empty_error
+from torchere.data.metric_objects import metric_states, set_metric_states
+from torchere.errors import ConfigurationError, warn
+from torchere.trainer.automatic import AutomaticUpdates
+from torchere.trainer.evaluation import Interrupted, evaluate, sanity_check
+from torchere.trainer.manual import ManualUpdates
+from torchere.trainer.places import Places
+from torchere.trainer.ragged import catch_up
+from torchere.trainer.state import TRAIN, VALIDATE, Phase
+from torchere.trainer.updates import Updates
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+
+class TrainingLoop:
+    """Every rank takes the same path through this, because every branch hangs on something that they agreed."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.trainer = run.trainer
+        self.progress = run.trainer.progress
+        self.metrics = run.trainer.metrics
+        self.hooks = run.hooks.of[TRAIN]
+        self.updates: Updates = (AutomaticUpdates if run.module.automatic_optimization else ManualUpdates)(run)
+        self.places = Places(run, self.updates)
+        self._stop = False
+        self._began = time.perf_counter()
+        self._told_of_waiting = False
+
+    def fit(self) -> None:
+        trainer, progress = self.trainer, self.progress
+        self.run.open_feeds(TRAIN)
+        self.run.open_feeds(VALIDATE)
+        if not self.run.feeds[TRAIN]:
+            return
+        self._validation_interval(self.run.feeds[TRAIN][0])
+        if not self.places.is_resuming:
+            sanity_check(self.run)
+        trainer.state.stage = TRAIN.name
+        with self.metrics.collecting(training=True):
+            self.hooks.start()
+            self._close_metrics()
+        if progress.phase == Phase.NEXT_EPOCH:
+            progress.next_epoch()
+        if self._is_done():
+            trainer.say(f"Nothing is left to train: {progress.epoch} epochs and {progress.global_step} steps are done.")
+        self._began = time.perf_counter()
+        while not self._is_done():
+            with self.metrics.collecting(training=True):
+                self._epoch()
+            if not progress.epoch_is_complete:
+                break
+            progress.next_epoch()
+            self._agree()
+        self.places.freeze()
+        self.hooks.end()
+
+    def _epoch(self) -> None:
+        progress, schedulers = self.progress, self.updates.schedulers
+        feed = self.places.begin_epoch()
+        if progress.phase <= Phase.VALIDATION:
+            progress.phase = max(progress.phase, Phase.BATCHES)
+            feed.set_epoch(progress.epoch)
+            self.hooks.epoch_start()
+        self.places.return_to_saved(feed, self._validate_if_due)
+        if progress.phase == Phase.BATCHES and self._rounds(feed):
+            if progress.stepped_in_epoch:
+                schedulers.step("epoch", progress.epoch + 1, plateau=False)
+            progress.phase = Phase.VALIDATION
+        if progress.phase == Phase.VALIDATION:
+            self._validate_if_due()
+            progress.phase = Phase.DECISIONS
+            self._end_epoch()
+        elif progress.phase == Phase.BATCHES:  # Cut short. A checkpoint of it resumes in the middle.
+            if self._stop and self._may_validate():
+                self._validate()
+            self._end_epoch()
+        if progress.phase == Phase.DECISIONS:
+            if progress.stepped_in_epoch:
+                schedulers.step("epoch", progress.epoch + 1, plateau=True)
+            progress.phase = Phase.NEXT_EPOCH
+        self.run.hooks.monitors_epoch_end()
+        self._close_metrics()
+        self._tell_if_waiting(feed)
+
+    def _end_epoch(self) -> None:
+        self.metrics.reduce_epoch()
+        if self.hooks.epoch_end:
+            self.hooks.epoch_end()
+            self.metrics.reduce_epoch()
+
+    def _close_metrics(self) -> None:
+        self.metrics.reduce_epoch()
+        self.metrics.write_epoch(max(self.progress.updates - 1, 0))
+        self.metrics.reset_metric_objects()
+
+    def _rounds(self, feed: Feed) -> bool:
+        """Train until the data ends, which returns True, or until it is time to stop."""
+        trainer, progress, updates = self.trainer, self.progress, self.updates
+        interval = self._validation_interval(feed)
+        with closing(feed.rounds()) as rounds:
+            for batch, size, ragged in rounds:
+                is_last = progress.rounds + 1 == feed.length
+                if not self._round(batch, size, ragged, is_last):
+                    break
+                del batch
+                if is_last:
+                    continue
+                if interval and self._count_for_validation() % interval == 0:
+                    self._validate_if_due()
+                if self._stop or (not updates.pending and 0 <= trainer.max_steps <= progress.global_step):
+                    self.places.freeze()
+                    return False
+        if progress.rounds == 0 and feed.length != 0 and not self.hooks.batch_start:
+            raise empty_error(feed.loader, feed.settings.name)
+        if updates.pending:
+            updates.flush()
+            self._after_round()
+        return True
+
+    def _round(self, batch: Any, size: int | None, ragged: bool, is_last: bool) -> bool:
+        """Returns False if the module asks to skip the rest of the epoch."""
+        run, hooks, progress, metrics = self.run, self.hooks, self.progress, self.metrics
+        index, has_batch = progress.rounds, batch is not NO_BATCH
+        self.trainer.is_last_batch = is_last
+        if has_batch and run.after_transfer:
+            batch = run.after_transfer(batch, 0)
+        metrics.batch = (batch, size, None)
+        if has_batch and hooks.batch_start:
+            asked = (run.alone(hooks.batch_start) if ragged else hooks.batch_start)(batch, index)
+            if asked == -1:
+                return self._skip_rest_of_epoch()
+        output = self.updates.round(batch, index, size, ragged, is_last)
+        progress.rounds += 1
+        progress.total_rounds += 1
+        if has_batch and hooks.batch_end:
+            (run.alone(hooks.batch_end) if ragged else hooks.batch_end)(self._for_hooks(output), batch, index)
+        if ragged:
+            catch_up(run, has_batch)
+        self._after_round()
+        return True
+
+    def _after_round(self) -> None:
+        trainer, metrics, updates = self.trainer, self.metrics, self.updates
+        metrics.batch = None
+        if not updates.pending:
+            done = self.progress.updates
+            if trainer.log_every_n_steps and done % trainer.log_every_n_steps == 0:
+                if trainer.loggers:
+                    metrics.write_rows([metrics.row], done - 1)
+                self._tell_if_waiting(self.run.feeds[TRAIN][0])
+            metrics.row.clear()
+        if self.run.hooks.round_end:
+            self.run.hooks.round_end()
+        if not updates.pending:
+            wishes = updates.wishes if updates.world_size > 1 else self.run.wishes()
+            if any(wishes):
+                self._grant(wishes)
+
+    def _skip_rest_of_epoch(self) -> bool:
+        self.metrics.batch = None
+        if self.updates.world_size > 1:
+            raise ConfigurationError(
+                "on_train_batch_start returned -1, which one rank cannot decide for all. End the epoch in the "
+                "loader or with limit_train_batches, or return None from training_step to skip a batch."
+            )
+        return False
+
+    def _for_hooks(self, output: Any) -> Any:
+        if not self.run.module.automatic_optimization:
+            return output
+        outputs = dict(output) if isinstance(output, Mapping) else {} if output is None else {"loss": output}
+        return outputs | ({"loss": outputs["loss"].detach()} if isinstance(outputs.get("loss"), Tensor) else {})
+
+    # Stopping
+
+    def _is_done(self) -> bool:
+        trainer, progress = self.trainer, self.progress
+        has_work_pending = progress.epoch_is_complete or (
+            progress.phase and progress.rounds == self.run.feeds[TRAIN][0].length
+        )
+        out_of_steps = 0 <= trainer.max_steps <= progress.global_step and not has_work_pending
+        return (
+            self._stop or out_of_steps or (trainer.max_epochs is not None and 0 <= trainer.max_epochs <= progress.epoch)
+        )
+
+    def _agree(self) -> None:
+        self._grant(self.trainer.strategy.agree(self.run.wishes()))
+
+    def _grant(self, wishes: Any) -> None:
+        """Act on what any rank wished for. A stop waits for ``min_epochs`` and ``min_steps``."""
+        trainer, progress = self.trainer, self.progress
+        stop, *signals = wishes
+        if any(signals) and not self.updates.pending:
+            self.run.preemption.save_and_exit(*signals)
+        if stop:
+            trainer.should_stop = True
+            self._stop = progress.epoch >= (trainer.min_epochs or 0) and progress.global_step >= (
+                trainer.min_steps or 0
+            )
+
+    # Validation
+
+    def _validation_interval(self, feed: Feed) -> int | None:
+        """In rounds. None means at the end of the epoch."""
+        interval, rounds = self.trainer.val_check_interval, feed.full_length
+        if not self.run.feeds[VALIDATE] or repr(interval) == "1.0":
+            return None
+        if isinstance(interval, float):
+            if rounds is None:
+                raise ConfigurationError(
+                    f"val_check_interval={interval} is a fraction of an epoch, but the training loader has no length. "
+                    "Give it as a number of batches."
+                )
+            return max(1, int(rounds * interval))
+        if self.trainer.check_val_every_n_epoch and interval > (rounds or math.inf):
+            raise ConfigurationError(
+                f"val_check_interval={interval}, but an epoch has only {rounds} batches on each rank. Lower it, or "
+                "pass check_val_every_n_epoch=None to count across epochs."
+            )
+        return interval
+
+    def _count_for_validation(self) -> int:
+        return self.progress.rounds if self.trainer.check_val_every_n_epoch else self.progress.total_rounds
+
+    def _may_validate(self) -> bool:
+        every, progress = self.trainer.check_val_every_n_epoch, self.progress
+        is_its_epoch = not every or (progress.epoch + 1) % every == 0
+        return bool(self.run.feeds[VALIDATE]) and is_its_epoch and progress.validated_at < progress.total_rounds
+
+    def _validate_if_due(self) -> None:
+        feed, progress = self.run.feeds[TRAIN][0], self.progress
+        interval = self._validation_interval(feed)
+        if progress.epoch_is_complete:
+            is_due = interval is None or self._count_for_validation() % interval == 0
+        else:  # After the last batch, the epoch's schedulers step first.
+            is_due = (
+                bool(interval)
+                and 0 < progress.rounds != feed.length
+                and self._count_for_validation() % (interval or 1) == 0
+            )
+        if is_due and self._may_validate():
+            self._validate()
+
+    def _validate(self) -> None:
+        progress, module = self.progress, self.run.module
+        before = progress.validated_at, self.places.random_state(), metric_states(module)
+        progress.validated_at = progress.total_rounds
+        try:
+            evaluate(self.run, VALIDATE, interruptible=not self.updates.pending)
+        except Interrupted:  # Save as if it had not begun.
+            progress.validated_at = before[0]
+            self.places.set_random_state(before[1])
+            set_metric_states(module, before[2])
+        self.trainer.state.stage = TRAIN.name
+        self._agree()
+
+    def _tell_if_waiting(self, feed: Feed) -> None:
+        waited, elapsed = feed.fetcher.seconds_waited, time.perf_counter() - self._began
+        if waited > max(1.0, elapsed / 5) and not self._told_of_waiting and self.trainer.is_global_zero:
+            self._told_of_waiting = True
+            has_workers = getattr(feed.loader, "num_workers", 0)
+            remedy = "Give the DataLoader " + ("more workers" if has_workers else "workers with num_workers")
+            remedy += (
+                "." if self.trainer.prefetch_batches else ", or load in a thread with Trainer(prefetch_batches=2)."
+            )
+            warn(f"Training has spent {waited / elapsed:.0%} of its time waiting for data. {remedy}")

@@ -1,0 +1,98 @@
+"""What automatic and manual optimisation share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from torchere.errors import ConfigurationError
+from torchere.hooks import overrides
+from torchere.module import Module
+from torchere.trainer.arguments import check_clipping
+from torchere.trainer.optimizers import needs_closure
+from torchere.trainer.schedulers import Schedulers
+from torchere.trainer.state import TRAIN
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+
+class ManagedOptimizer:
+    """An optimizer as the module sees it: ``step`` goes through precision and strategy, the rest straight through."""
+
+    def __init__(self, optimizer: Optimizer, step: Callable[..., Any]) -> None:
+        vars(self).update(optimizer=optimizer, _step=step)
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        return self._step(self.optimizer, closure, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that ``isinstance`` holds, and a scheduler can be built on it."""
+        return type(self.optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("optimizer"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "step":  # A scheduler wraps step() to see that it was called, and would bypass ours.
+            setattr(self.optimizer, name, value)
+
+
+class Updates(ABC):
+    """Turns rounds into optimizer steps."""
+
+    pending = 0
+    """Rounds whose gradients wait for their update."""
+    wishes: Sequence[float] = ()
+    """The ranks' ``Run.wishes``, summed, as of the latest update."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.trainer = trainer = run.trainer
+        self.module = run.module
+        self.hooks = run.hooks
+        self.accelerator = trainer.accelerator
+        self.strategy = trainer.strategy
+        self.precision = trainer.precision_plugin
+        self.world_size = trainer.world_size
+        self.step, self.arity = run.resolve_step(TRAIN)
+        self.schedulers = Schedulers(trainer, run.module)
+        self.managed = [ManagedOptimizer(optimizer, self.step_optimizer) for optimizer in trainer.optimizers]
+        self.has_own_backward = overrides(run.module, "backward", Module)
+        self.differentiate = run.module.backward if self.has_own_backward else torch.Tensor.backward
+        for optimizer in filter(needs_closure, trainer.optimizers):
+            self.check_closure(optimizer)
+
+    def check_closure(self, optimizer: Optimizer) -> None:
+        if self.precision.scales_loss:
+            raise ConfigurationError(
+                f"{type(optimizer).__name__} evaluates a closure inside its step, which the loss scaling of "
+                f'precision={self.precision.precision!r} cannot follow. Use precision="bf16-mixed" or "32-true".'
+            )
+
+    @abstractmethod
+    def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:
+        """Train on one round's batch, which may be ``NO_BATCH``. Returns the step's output."""
+
+    def flush(self) -> None:
+        """Make an update of the pending rounds, when a stream has ended without warning."""
+
+    @abstractmethod
+    def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> Any: ...
+
+    def manual_backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        raise ConfigurationError("manual_backward needs self.automatic_optimization = False in __init__.")
+
+    def clip(self, optimizer: Any, limit: float | None, algorithm: str | None) -> None:
+        limit = self.trainer.gradient_clip_val if limit is None else limit
+        algorithm = algorithm or self.trainer.gradient_clip_algorithm or "norm"
+        check_clipping(limit, algorithm)
+        if limit:
+            plain = optimizer.optimizer if type(optimizer) is ManagedOptimizer else optimizer
+            self.accelerator.finish_gradients(plain)
+            self.accelerator.clip_gradients(plain, limit, algorithm)
