@@ -1,7 +1,7 @@
 """The kind of device, its two plugins, and the order in which they act."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar
 
@@ -128,6 +128,8 @@ class Accelerator:
         return self.training_type_plugin.batch_to_device(self.precision_plugin.convert_input(batch))
 
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        if step.context is nullcontext:  # float32 pays nothing.
+            return self.training_type_plugin.run_step(step, args)
         with step.context():
             return self.training_type_plugin.run_step(step, args)
 

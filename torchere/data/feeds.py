@@ -99,7 +99,7 @@ class Feed:
                 batch, size = next(batches, NO_BATCH), None
                 if batch is not NO_BATCH:
                     size, self.indices, self._loader_state = reader.notes.popleft()
-                served = self._ranks_served(index, batch)
+                served = self._ranks_served(index, batch) if world_size > 1 else batch is not NO_BATCH
                 if not served or (served < world_size and self._drop_ragged):
                     break
                 self._consumed = index + 1

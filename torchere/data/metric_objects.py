@@ -73,9 +73,9 @@ class SharedMetric(nn.Module):
             return member
         return partial(self._call, value) if callable(value) else value
 
-    def items(self) -> list[tuple[str, Any]]:
+    def items(self, **options: Any) -> list[tuple[str, Any]]:
         with self._lock:
-            return [(name, self._handle(member)) for name, member in self.target.items(copy_state=False)]
+            return [(name, self._handle(member)) for name, member in self.target.items(**options)]
 
     def __getitem__(self, name: str) -> Any:
         with self._lock:

@@ -78,8 +78,9 @@ def _is_column(value: Any, rows: int) -> bool:
         return len(value) == rows
     if type(value) not in (list, tuple) or len(value) != rows or next(tensors_in(value), None) is not None:
         return False
-    # The default collation turns k strings a sample into k tuples, and k may equal the number of rows.
-    return not all(type(item) is tuple and len(item) == rows for item in value)
+    # A few fields side by side may happen to be as many as the rows, as in default collation's list of tuples.
+    are_fields = all((isinstance(item, (list, tuple)) or _is_array(item)) and len(item) == rows for item in value)
+    return not (are_fields and any(type(item) is not type(value) for item in value))
 
 
 def _cut(value: Any, share: Share, total: int, dim: int) -> Any:

@@ -25,9 +25,7 @@ def loss_weight(output: Any, default: float) -> float:
 
 def training_loss(output: Any) -> Tensor | None:
     """The loss to differentiate. None means that the step skips this batch."""
-    if output is None:
-        return None
-    loss = output.get("loss", output) if isinstance(output, Mapping) else output
+    loss = output if isinstance(output, Tensor) or not isinstance(output, Mapping) else output.get("loss", output)
     if loss is None:
         return None
     if not isinstance(loss, Tensor):

@@ -11,18 +11,16 @@ class SingleDeviceStrategy(TrainingTypePlugin):
     """One process on one device."""
 
     strategy_name = "single_device"
+    root_device: torch.device = torch.device("cpu")
 
     def __init__(self, device: torch.device | str | None = None, checkpoint_io: CheckpointIO | None = None) -> None:
         super().__init__(checkpoint_io)
         self._devices = [] if device is None else [torch.device(device)]
+        self.root_device = torch.device("cpu" if device is None else device)
 
     @property
     def devices(self) -> list[torch.device]:
         return self._devices
-
-    @property
-    def root_device(self) -> torch.device:
-        return self._devices[0] if self._devices else torch.device("cpu")
 
     def default_device_count(self, available: int) -> int:
         return 1
@@ -33,4 +31,4 @@ class SingleDeviceStrategy(TrainingTypePlugin):
             raise ConfigurationError(
                 f'strategy={self.strategy_name!r} uses one device, but {asked}. Leave that out, or use strategy="ddp".'
             )
-        self._devices = devices
+        self._devices, self.root_device = devices, devices[0]

@@ -86,9 +86,8 @@ class AutomaticUpdates(Updates):
                 loss = loss * share
             if hooks.before_backward:
                 hooks.before_backward(loss)
-        sums = self.accelerator.backward(
-            loss, self.differentiate, (self._weight, *self.run.wishes()) if closes else None
-        )
+        wishes = self.run.wishes() if self.world_size > 1 else ()
+        sums = self.accelerator.backward(loss, self.differentiate, (self._weight, *wishes) if closes else None)
         if loss is not None and hooks.after_backward:
             hooks.after_backward()
 

@@ -47,7 +47,8 @@ class Places:
             return self.frozen
         if self._saved:  # Not yet back at the saved place.
             return {"progress": self._counters(0), "ranks": self._saved}
-        progress, metrics, pending = self._trainer.progress, self._trainer.metrics, self._updates.pending
+        progress, metrics = self._trainer.progress, self._trainer.metrics
+        pending = min(self._updates.pending, progress.rounds)
         feeds, in_epoch = self._run.feeds.get(TRAIN), Phase.START < progress.phase < Phase.DECISIONS
         mine = {"random": self.random_state(), "metrics": metrics.latest(), "is_exact": not pending}
         if feeds and in_epoch:

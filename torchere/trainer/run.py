@@ -245,7 +245,7 @@ class Run:
             raise ConfigurationError(
                 f"{stage.step} has the wrong parameters. {reason} it as {stage.step}(self, {wanted})."
             )
-        context = getattr(self.trainer.precision_plugin, f"{stage.short}_step_context")
+        context = self.trainer.precision_plugin.context_of(stage.short)
         step = Step(stage.step, context, getattr(self.module, f"{stage.step}_end", None))
         return step, min(accepts, 3 if several or requires == 3 else 2)
 

@@ -72,5 +72,5 @@ class Progress:
     def epoch_is_complete(self) -> bool:
         return self.phase >= Phase.VALIDATION
 
-    def next_epoch(self) -> None:
-        self.epoch, self.phase, self.rounds, self.stepped_in_epoch = self.epoch + 1, Phase.START, 0, False
+    def start_epoch(self, epoch: int) -> None:
+        self.epoch, self.phase, self.rounds, self.stepped_in_epoch = epoch, Phase.START, 0, False

@@ -277,8 +277,9 @@ class Trainer(TrainerViews):
         finally:
             if self.run.loop is not None:
                 self.final_record = self.run.loop.places.frozen
-                if self.progress.phase != Phase.START:  # Another fit begins another epoch.
-                    self.progress.next_epoch()
+                # Another fit begins at the start of an epoch: the next one, unless this one failed.
+                has_ended_epoch = self.state.finished and self.progress.phase != Phase.START
+                self.progress.start_epoch(self.progress.epoch + has_ended_epoch)
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank needs the settings and the counters, and nothing of an earlier run."""

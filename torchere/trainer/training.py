@@ -55,7 +55,7 @@ class TrainingLoop:
             self.hooks.start()
             self._close_metrics()
         if progress.phase == Phase.NEXT_EPOCH:
-            progress.next_epoch()
+            progress.start_epoch(progress.epoch + 1)
         if self._is_done():
             trainer.say(f"Nothing is left to train: {progress.epoch} epochs and {progress.global_step} steps are done.")
         self._began = time.perf_counter()
@@ -64,7 +64,7 @@ class TrainingLoop:
                 self._epoch()
             if not progress.epoch_is_complete:
                 break
-            progress.next_epoch()
+            progress.start_epoch(progress.epoch + 1)
             self._agree()
         self.places.freeze()
         self.hooks.end()

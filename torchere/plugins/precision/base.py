@@ -10,8 +10,6 @@ from torch.optim import Optimizer
 
 from torchere.registry import Registry
 
-_UNCHANGED = nullcontext()
-
 
 class PrecisionPlugin:
     """Owns the number format: converting model and inputs, the forward context, and loss scaling.
@@ -50,7 +48,7 @@ class PrecisionPlugin:
 
     def forward_context(self) -> AbstractContextManager[Any]:
         """Entered around every step, and again in each thread that runs a replica."""
-        return _UNCHANGED
+        return nullcontext()
 
     def train_step_context(self) -> AbstractContextManager[Any]:
         return self.forward_context()
@@ -64,9 +62,15 @@ class PrecisionPlugin:
     def predict_step_context(self) -> AbstractContextManager[Any]:
         return self.forward_context()
 
+    def context_of(self, stage: str) -> Callable[[], AbstractContextManager[Any]]:
+        """The method for ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; ``nullcontext`` if it does nothing."""
+        names = (f"{stage}_step_context", "forward_context")
+        is_idle = all(getattr(getattr(self, n), "__func__", None) is getattr(PrecisionPlugin, n) for n in names)
+        return nullcontext if is_idle else getattr(self, names[0])
+
     def outside_forward(self) -> AbstractContextManager[Any]:
         """Suspends the forward context while a manual ``training_step`` runs a backward pass or a step."""
-        return _UNCHANGED
+        return nullcontext()
 
     def backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         """Scale the loss, if this format needs it, and pass it to ``differentiate``."""

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+torch.set_num_threads(1)  # The models are tiny, and one thread gives the same bits as a rank.
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def registry():
+    """The registry, less whatever the test adds to it."""
+    from torchere import StrategyRegistry
+
+    entries, aliases = dict(StrategyRegistry._entries), dict(StrategyRegistry._aliases)
+    yield StrategyRegistry
+    StrategyRegistry._entries, StrategyRegistry._aliases = entries, aliases
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.device_count():
+        pytest.skip("needs an NVIDIA GPU")

@@ -1,0 +1,127 @@
+"""A small model, its data, and the hand-written PyTorch loop that torchere must agree with."""
+
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import torchere as pl
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def trainer(**arguments):
+    """A Trainer that prints and writes nothing, for one epoch on the CPU, unless told otherwise."""
+    return pl.Trainer(**QUIET | {"accelerator": "cpu", "max_epochs": 1} | arguments)
+
+
+def dataset(samples=23):
+    generator = torch.Generator().manual_seed(1)
+    return TensorDataset(torch.randn(samples, 4, generator=generator), torch.randn(samples, 2, generator=generator))
+
+
+def loader(batch_size=4, samples=23, **arguments):
+    return DataLoader(dataset(samples), batch_size, **arguments)
+
+
+def numbers(values, batch_size=1, **arguments):
+    return DataLoader(torch.tensor(list(values), dtype=torch.float32), batch_size, **arguments)
+
+
+class Stream(IterableDataset):
+    """A dataset without a length."""
+
+    def __init__(self, items):
+        self.items = list(items)
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def network(dropout=0.0):
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(2)
+        return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 2))
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, lr=0.01)
+
+
+class Net(pl.Module):
+    def __init__(self, dropout=0.0, optimizer=sgd):
+        super().__init__()
+        self.net = network(dropout)
+        self.make_optimizer = optimizer
+
+    def forward(self, batch):
+        return self.net(batch[0])
+
+    def loss(self, batch):
+        return mse_loss(self(batch), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch))
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+
+class Scalar(pl.Module):
+    """One weight, from 0, whose gradient is the mean of the batch. With a rate of 1, it ends on minus their sum."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(()))
+        self.gradients = []
+
+    def training_step(self, batch, batch_idx):
+        return self.weight * batch.mean()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.gradients.append(self.weight.grad.item())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1.0)
+
+
+def plain_loop(batches, epochs=1, dropout=0.0, optimizer=sgd, clip=None, precision="32-true", device="cpu"):
+    """Returns the trained network."""
+    size, kind = precision.split("-")
+    dtype = {"32": torch.float32, "64": torch.float64, "16": torch.float16, "bf16": torch.bfloat16}[size]
+    stored = dtype if kind == "true" else torch.float32
+    net = network(dropout).to(device, stored)
+    optimizer = optimizer(net.parameters())
+    scaler = torch.amp.GradScaler(device, enabled=precision == "16-mixed", init_scale=1024)
+    for _ in range(epochs):
+        for inputs, targets in batches:
+            optimizer.zero_grad()
+            with torch.autocast(device, dtype if kind == "mixed" else None, enabled=kind == "mixed"):
+                loss = mse_loss(net(inputs.to(device, stored)), targets.to(device, stored))
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            if clip:
+                nn.utils.clip_grad_norm_(net.parameters(), clip)
+            scaler.step(optimizer)
+            scaler.update()
+    return net.cpu()
+
+
+def fp16(init_scale=1024, device="cpu", **arguments):
+    """Mixed precision that starts at the plain loop's scale, at which these models skip no step."""
+    return pl.plugins.MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, init_scale, **arguments))
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    for (name, one), other in zip(first.state_dict().items(), second.state_dict().values(), strict=True):
+        torch.testing.assert_close(one, other, rtol=0, atol=tolerance, msg=lambda text, name=name: f"{name}: {text}")
