@@ -94,7 +94,9 @@ def test_distributed_training_types_with_every_precision(world):
 def test_ranks_start_from_rank_zeros_weights(world):
     model = Net()
     model.net[0].weight.data += rank()
-    assert ddp().validate(model, loader(), verbose=False) == [pytest.approx(trainer().validate(Net(), loader())[0])]
+    assert ddp().validate(model, loader(), verbose=False) == [
+        pytest.approx(trainer(devices=1).validate(Net(), loader())[0])
+    ]
 
 
 @on_ranks(2)
@@ -382,8 +384,10 @@ def test_torchmetrics_equal_one_processs_even_with_an_empty_rank(world):
                 self.log("by hand", self.multiclass.compute())
 
     for size in (23, 5):
-        (expected,) = trainer().test(Model(), loader(size), verbose=False)
+        (expected,) = trainer(devices=1).test(Model(), loader(size), verbose=False)
         assert ddp().test(Model(), loader(size), verbose=False) == [pytest.approx(expected)]
+    if rank() == 0:  # A Trainer of its own must not wait for the other ranks.
+        assert trainer(devices=1).test(Model(), loader(), verbose=False) == [pytest.approx(expected)]
 
 
 class Contrastive(Net):
@@ -397,7 +401,7 @@ class Contrastive(Net):
 def test_a_collective_in_the_step(world):
     """Without drop_last it ends the job, as test_failures.py shows."""
     for samples, drop_last in ((23, True), (15, False)):
-        trainer().fit(expected := Contrastive(), loader(8, samples, drop_last=drop_last))
+        trainer(devices=1).fit(expected := Contrastive(), loader(8, samples, drop_last=drop_last))
         fit(model := Contrastive(), loader(4, samples, drop_last=drop_last))
         assert_same_weights(model, expected, 1e-5)
 
@@ -508,7 +512,7 @@ def test_manual_optimisation(world):
         def configure_optimizers(self):
             return [torch.optim.SGD(part.parameters(), 0.1, momentum=0.9) for part in (self.maker, self.judge)]
 
-    trainer(max_epochs=2).fit(expected := Adversaries(), loader(5 * world))
+    trainer(devices=1, max_epochs=2).fit(expected := Adversaries(), loader(5 * world))
     run = fit(model := Adversaries(), loader(5), strategy="ddp_find_unused_parameters_true", max_epochs=2)
     assert_same_weights(model, expected, 1e-5)
     assert run.callback_metrics["samples"] == 23

@@ -31,7 +31,7 @@ def test_get_builds_a_new_instance_with_overrides(registry):
 
 
 def test_duplicates_need_override_and_aliases_follow(registry):
-    with pytest.raises(pl.ConfigurationError, match="already names.*override=True"):
+    with pytest.raises(pl.ConfigurationError, match=r"already names.*override=True"):
         registry.register("16-mixed", RoundedInputs)
     registry.register("16-mixed", RoundedInputs, override=True)
     assert type(trainer(precision=16).precision_plugin) is RoundedInputs

@@ -38,7 +38,17 @@ def workers_are_seeded() -> bool:
 
 
 def branch_off(rank: int) -> None:
-    """Move to a random stream that depends on the current one and on ``rank``."""
+    """Move to a random stream that depends on the current one and on ``rank``.
+
+    ``torch.initial_seed()`` goes on telling how the program was seeded.
+    """
+    seed_bytes = torch.get_rng_state()[:8]  # The state begins with the seed, which no draw depends on.
+    reseed_for(rank)
+    torch.set_rng_state(torch.cat([seed_bytes, torch.get_rng_state()[8:]]))
+
+
+def reseed_for(rank: int) -> None:
+    """The same with a new ``torch.initial_seed()``, from which a ``worker_init_fn`` may seed other generators."""
     _seed_generators((int(torch.randint(len(_SEEDS), ())) + rank) % len(_SEEDS))
 
 

@@ -5,13 +5,13 @@ import signal
 import threading
 from collections.abc import Callable
 
-from torchere.seed import branch_off
+from torchere.seed import reseed_for
 
 
 def start_worker(rank: int, users_init: Callable[[int], None] | None, worker_id: int) -> None:
     _outlast_preemption()
     if rank:
-        branch_off(rank)
+        reseed_for(rank)
     if users_init:
         users_init(worker_id)
 

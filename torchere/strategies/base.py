@@ -15,6 +15,7 @@ from torchere.errors import ConfigurationError
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO, TorchCheckpointIO
 from torchere.registry import Registry
+from torchere.strategies import metric_sync
 
 T = TypeVar("T")
 
@@ -129,6 +130,7 @@ class TrainingTypePlugin(ABC):
 
     def connect(self, module: nn.Module) -> None:
         self.module = self.model = module
+        metric_sync.install(module, self.world_size)
 
     def model_to_device(self) -> None:
         self.module.to(self.root_device)
@@ -237,6 +239,7 @@ class TrainingTypePlugin(ABC):
     def teardown(self) -> None:
         """Unwrap the model, move it to the CPU and free the device's cached memory."""
         if hasattr(self, "module"):
+            metric_sync.remove(self.module)
             self.model = self.module.cpu()
         if empty_cache := getattr(getattr(torch, self.root_device.type, None), "empty_cache", None):
             empty_cache()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchere.data.nesting import map_tensors, tensors_in
 from torchere.errors import ConfigurationError, RankError
@@ -21,7 +21,7 @@ from torchere.plugins.environments import (
     detect_environment,
 )
 from torchere.plugins.io import CheckpointIO
-from torchere.strategies import collectives, metric_sync, process_group
+from torchere.strategies import collectives, process_group
 from torchere.strategies.base import Backward
 from torchere.strategies.launchers import Launcher, ending_together, launcher_for
 from torchere.strategies.parallel import ParallelStrategy
@@ -34,6 +34,8 @@ class DistributedStrategy(ParallelStrategy):
 
     ``launcher`` starts the ranks when nothing else has: ``"popen"`` reruns the script, ``"spawn"`` and
     ``"fork"`` are multiprocessing's. ``start_method`` is Lightning's name for it.
+
+    The process group outlives a run, so that the program can use collectives afterwards.
     """
 
     supports_inference_mode = False  # gloo writes its results from threads that are outside it.
@@ -112,10 +114,6 @@ class DistributedStrategy(ParallelStrategy):
         with ending_together():
             return work()
 
-    def connect(self, module: nn.Module) -> None:
-        super().connect(module)
-        metric_sync.install(module)
-
     @abstractmethod
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]: ...
 
@@ -179,9 +177,3 @@ class DistributedStrategy(ParallelStrategy):
         """The buffers that all ranks hold in common."""
         ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
         return [buffer for name, buffer in self.module.named_buffers() if name not in ignored]
-
-    def teardown(self) -> None:
-        """The process group stays, so that the program can use collectives after the run."""
-        if hasattr(self, "module"):
-            metric_sync.remove(self.module)
-        super().teardown()

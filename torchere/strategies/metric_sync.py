@@ -2,12 +2,15 @@
 
 Their own sync gathers each tensor of a list state in turn, which hangs on lists of unequal length, and
 guesses the shape and dtype of a rank without data. So we gather each metric's whole state at once.
+
+They also sync whenever a process group exists, so a Trainer that runs alone inside a job must stop them.
 """
 
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from torchere.data.metric_objects import is_metric
@@ -15,11 +18,11 @@ from torchere.data.nesting import move_to_device
 from torchere.strategies import process_group
 
 
-def install(module: nn.Module) -> None:
-    for metric in filter(is_metric, module.modules()):
+def install(module: nn.Module, world_size: int) -> None:
+    for metric in filter(is_metric, module.modules()) if dist.is_available() and dist.is_initialized() else ():
         is_stock = "_sync_dist" not in vars(metric) and metric.dist_sync_fn is None and metric.process_group is None
         if is_stock and hasattr(metric, "_reductions") and type(metric).__name__ != "CompositionalMetric":
-            vars(metric)["_sync_dist"] = partial(_sync, metric)
+            vars(metric)["_sync_dist"] = partial(_sync, metric, world_size)
 
 
 def remove(module: nn.Module) -> None:
@@ -28,7 +31,9 @@ def remove(module: nn.Module) -> None:
             del vars(metric)["_sync_dist"]
 
 
-def _sync(metric: Any, *_: Any, **__: Any) -> None:
+def _sync(metric: Any, world_size: int, *_: Any, **__: Any) -> None:
+    if world_size == 1:
+        return
     mine = move_to_device({name: getattr(metric, name) for name in metric._reductions}, torch.device("cpu"))
     gathered = process_group.gather_objects((metric.update_called, mine), f"{type(metric).__name__}.compute()")
     states = [state for updated, state in gathered if updated] or [state for _, state in gathered]
