@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from clusters import two_node_slurm
+
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 torch.set_num_threads(1)  # The models are tiny, and one thread gives the same bits as a rank.
 
@@ -24,6 +26,12 @@ def registry():
     entries, aliases = dict(StrategyRegistry._entries), dict(StrategyRegistry._aliases)
     yield StrategyRegistry
     StrategyRegistry._entries, StrategyRegistry._aliases = entries, aliases
+
+
+@pytest.fixture(scope="session")
+def slurm():
+    with two_node_slurm() as cluster:
+        yield cluster
 
 
 def pytest_runtest_setup(item):

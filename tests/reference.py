@@ -1,9 +1,12 @@
 """A small model, its data, and the hand-written PyTorch loop that torchere must agree with."""
 
+import random
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import torchere as pl
 
@@ -36,6 +39,22 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return iter(self.items)
+
+
+class Noisy(Dataset):
+    """Augments with all three global generators. Each sample comes with its index."""
+
+    def __init__(self, samples=23, noise=0.1):
+        self.plain, self.noise = dataset(samples), noise
+
+    def __len__(self):
+        return len(self.plain)
+
+    def __getitem__(self, index):
+        inputs, targets = self.plain[index]
+        if self.noise:
+            inputs = inputs + self.noise * (torch.randn(4) + random.random() + np.random.rand())
+        return inputs, targets, index
 
 
 def network(dropout=0.0):
@@ -75,6 +94,30 @@ class Net(pl.Module):
 
     def configure_optimizers(self):
         return self.make_optimizer(self.parameters())
+
+
+class Thorough(Net):
+    """Has every kind of state that a resume must restore: noise, buffers, moments, schedules and running metrics."""
+
+    def __init__(self):
+        super().__init__(dropout=0.3, optimizer=adam)
+        self.register_buffer("history", torch.zeros((), dtype=torch.float64))
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch) * (1 + random.random() + np.random.rand())
+        self.log("loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+    def on_train_epoch_end(self):
+        self.history = 0.5 * self.history + self.trainer.callback_metrics["loss"].item()
+
+    def configure_optimizers(self):
+        optimizer, schedules = super().configure_optimizers(), torch.optim.lr_scheduler
+        return [optimizer], [
+            {"scheduler": schedules.ExponentialLR(optimizer, 0.97), "interval": "step"},
+            schedules.ExponentialLR(optimizer, 0.9),
+            {"scheduler": schedules.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0), "monitor": "loss"},
+        ]
 
 
 class Scalar(pl.Module):

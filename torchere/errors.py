@@ -3,6 +3,7 @@
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -34,3 +35,17 @@ def warn(message: str) -> None:
     while sys._getframe(level - 1).f_code.co_filename.startswith(_PACKAGE):
         level += 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def hide_if_uncaught(shown: BaseException) -> None:
+    """The program may still catch this exception, but if it ends on it, no traceback is printed."""
+    vars(shown)["_already_shown"] = True
+    if not hasattr(sys.excepthook, "hides_repeats"):
+        previous = sys.excepthook
+
+        def hook(kind: Any, error: BaseException, frames: Any) -> None:
+            if not hasattr(error, "_already_shown"):
+                previous(kind, error, frames)
+
+        vars(hook)["hides_repeats"] = True
+        sys.excepthook = hook

@@ -15,7 +15,7 @@ from torchere.callbacks import Callback
 from torchere.console import print_table, printable
 from torchere.data.fetcher import check_depth
 from torchere.datamodule import DataModule
-from torchere.errors import ConfigurationError, warn
+from torchere.errors import ConfigurationError, hide_if_uncaught, warn
 from torchere.loggers import Logger
 from torchere.module import Module
 from torchere.plugins import PrecisionPlugin
@@ -257,8 +257,9 @@ class Trainer(TrainerViews):
                 partial(handover.report, self, call),
                 partial(handover.receive, self, call),
             )
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             self.say("Interrupted.")
+            hide_if_uncaught(interrupt)
             raise
 
     def _attach(self, call: Call) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from torchere.errors import Preempted
+from torchere.errors import Preempted, hide_if_uncaught
 from torchere.plugins.environments.local import PARENT_PID
 from torchere.strategies import process_group
 
@@ -109,24 +109,12 @@ def _settle(store: Any, rank: int, error: BaseException) -> None:
         while not (all_failed := store.add("failed", 0) == dist.get_world_size()) and time.monotonic() < deadline:
             time.sleep(POLL / 10)
         if is_first and not all_failed:
-            print(f"Rank {rank} failed, so all ranks are stopping.", file=sys.stderr)
-            sys.excepthook(type(error), error, error.__traceback__)
+            if not isinstance(error, KeyboardInterrupt):
+                print(f"Rank {rank} failed, so all ranks are stopping.", file=sys.stderr)
+                sys.excepthook(type(error), error, error.__traceback__)
             store.set("alarm", "")
             time.sleep(2 * POLL)  # If this rank serves the store, let the others read it.
     except dist.DistError:  # Rank 0 has failed and gone, with its store.
         is_first = all_failed = False
     if not (is_first and all_failed):
-        _hide_if_uncaught(error)
-
-
-def _hide_if_uncaught(shown: BaseException) -> None:
-    vars(shown)["_already_shown"] = True
-    if not hasattr(sys.excepthook, "hides_repeats"):
-        previous = sys.excepthook
-
-        def hook(kind: Any, error: BaseException, frames: Any) -> None:
-            if not hasattr(error, "_already_shown"):
-                previous(kind, error, frames)
-
-        vars(hook)["hides_repeats"] = True
-        sys.excepthook = hook
+        hide_if_uncaught(error)

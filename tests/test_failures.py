@@ -1,0 +1,66 @@
+"""Whatever goes wrong on one rank, every process is gone within 10 s, and the cause is shown once."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from jobs import Job, assert_all_end
+from programs import command, pids
+
+TRACEBACK = "Traceback (most recent call last)"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "place", "culprit"),
+    [
+        ("ddp", "validation", 1),
+        ("ddp", "prepare_data", 0),
+        ("ddp", "training while the other sleeps", 1),
+        ("ddp", "training while the other sleeps", 0),
+        ("ddp_fork", "validation", 1),
+        ("ddp_fork", "prepare_data", 0),
+    ],
+)
+def test_a_rank_raises(strategy, place, culprit):
+    with Job(*command("fail", strategy=strategy, place=place, culprit=culprit, workers=1)) as job:
+        job.wait_until(Path("failed_at").exists)
+        began = time.monotonic()
+        assert job.wait(10) == 1
+        assert_all_end(pids().values(), within=10 - (time.monotonic() - began))
+    assert job.output.count(f"ValueError: a bug in {place}") == 1, job.output
+    assert job.output.count("in reach\n") == 1 and f"Rank {culprit} failed" in job.output
+    assert "gloo" not in job.output.lower().replace("[gloo] rank", "")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "victim"), [("ddp", "rank_1"), ("ddp", "parent"), ("ddp_fork", "rank_0"), ("ddp_fork", "parent")]
+)
+def test_a_process_is_killed(strategy, victim):
+    with Job(*command("fail", strategy=strategy, workers=1)) as job:
+        job.wait_until(lambda: len([*Path().glob("training_*")]) == 2)
+        assert len([name for name in pids() if name.startswith("worker")]) == 2
+        os.kill(job.process.pid if victim == "parent" else pids()[victim], signal.SIGKILL)
+        assert_all_end(pids().values(), within=10)
+        assert job.wait(1) != 0
+    if victim != "parent":
+        assert job.output.count(f"Rank {victim[-1]} was killed by SIGKILL") == 1, job.output
+
+
+def test_a_collective_on_a_ragged_round_names_drop_last():
+    with Job(*command("fail", place="gather")) as job:
+        assert job.wait(60) == 1
+        assert_all_end(pids().values())
+    assert job.output.count(TRACEBACK) == 1 and "Pass drop_last=True" in job.output
+
+
+@pytest.mark.parametrize(("strategy", "devices"), [("single_device", 1), ("ddp", 2), ("ddp_fork", 2)])
+def test_ctrl_c_leaves_cleanly(strategy, devices):
+    with Job(*command("fail", strategy=strategy, devices=devices, workers=1)) as job:
+        job.wait_until(lambda: len([*Path().glob("training_*")]) == devices)
+        os.killpg(job.process.pid, signal.SIGINT)  # As a terminal does.
+        assert job.wait(10) in (130, -signal.SIGINT)
+        assert_all_end(pids().values())
+    assert job.output.count("Interrupted") == 1 and TRACEBACK not in job.output, job.output
