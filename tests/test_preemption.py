@@ -22,8 +22,8 @@ def assert_unbroken_bits(tmp_path_factory):
         run(*command("resumable", devices=devices, workers=1), cwd=folder)
         return torch.load(folder / "final.pt")
 
-    def check(devices, resumed_at):
-        assert Path("began_0").read_text().split() == ["0", str(resumed_at)]
+    def check(devices, *resumed_at):
+        assert Path("began_0").read_text().split() == ["0", *map(str, resumed_at)]
         torch.testing.assert_close(torch.load("final.pt"), unbroken(devices), rtol=0, atol=0)
 
     return check
@@ -47,12 +47,18 @@ def test_sigterm_saves_and_exits_with_143(strategy, devices, target, assert_unbr
     step = torch.load(saved)["global_step"]
     assert step == 5 or target == "parent"  # Which needs a moment to pass the signal on.
     assert f"Resuming from {saved.absolute()}" in run(*program).output
-    assert_unbroken_bits(devices, resumed_at=step)
+    assert_unbroken_bits(devices, step)
+
+
+def test_resuming_twice_in_fresh_processes(assert_unbroken_bits):
+    for max_steps in (4, 6, -1):  # In the middle of an epoch, and on its last batch.
+        run(*command("resumable", every=2, workers=1, max_steps=max_steps))
+    assert_unbroken_bits(1, 4, 6)
 
 
 def test_torchrun_restarts_after_a_killed_rank(assert_unbroken_bits):
     run(*torchrun("--nproc-per-node=2", "--max-restarts=1"), *command("resumable", how="die", every=2, workers=1))
-    assert_unbroken_bits(2, resumed_at=4)
+    assert_unbroken_bits(2, 4)
 
 
 def test_slurm_requeues_on_sigusr1(slurm, assert_unbroken_bits):
@@ -66,4 +72,4 @@ def test_slurm_requeues_on_sigusr1(slurm, assert_unbroken_bits):
         assert job.wait() == 0, Path("log").read_text()
     assert "Restarts=1" in slurm.ask("scontrol", "show", "job", number), Path("log").read_text()
     (saved,) = Path().rglob("interrupted.ckpt")
-    assert_unbroken_bits(2, resumed_at=torch.load(saved)["global_step"])
+    assert_unbroken_bits(2, torch.load(saved)["global_step"])

@@ -1,8 +1,8 @@
 """The parts of a checkpoint that every reader needs. docs/checkpoints.md describes the whole format."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -33,21 +33,37 @@ def check_format(checkpoint: Any, path: Any) -> None:
         )
 
 
-@contextmanager
-def weights_or_explanation(module: nn.Module, path: Any) -> Iterator[None]:
-    """Wraps the loading of weights. If they do not fit, the module keeps those that it had.
+def with_plain_keys(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A module's ``state_dict`` as it would be had none of its parts been compiled."""
+    return _renamed(state, _plain)
+
+
+def load_weights(module: nn.Module, state: Mapping[str, Any], load: Callable[[dict[str, Any]], Any], path: Any) -> None:
+    """Have ``load`` put a checkpoint's weights into the module. If they do not fit, it keeps those that it had.
 
     torch copies what fits before it raises, so the old values are kept on the host meanwhile.
     """
-    own = [tensor for tensor in chain(module.parameters(), module.buffers()) if not nn.parameter.is_lazy(tensor)]
-    before = [tensor.detach().to("cpu", copy=True) for tensor in own if not tensor.is_meta]
+    own_names = {_plain(name): name for name in module.state_dict()}
+    tensors = chain(module.parameters(), module.buffers())
+    own = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor) and not tensor.is_meta]
+    before = [tensor.detach().to("cpu", copy=True) for tensor in own]
     try:
-        yield
+        load(_renamed(state, lambda name: own_names.get(_plain(name), name)))
     except RuntimeError as error:
-        for tensor, old in zip((tensor for tensor in own if not tensor.is_meta), before, strict=True):
+        for tensor, old in zip(own, before, strict=True):
             tensor.data.copy_(old)
         details = textwrap.shorten(str(error).partition("\n")[2] or str(error), 600)
         raise CheckpointError(
             f"The weights in {path} do not fit this {type(module).__name__}. {details} Check the path and the "
             "model's arguments. To load only the keys that both have, set strict_loading = False on the module."
         ) from None
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    renamed = OrderedDict((rename(name), value) for name, value in state.items())
+    vars(renamed).update(getattr(state, "__dict__", {}))  # torch keeps the layers' versions there.
+    return renamed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.checkpoint_format import check_format, weights_or_explanation
+from torchere.checkpoint_format import check_format, load_weights
 from torchere.data.nesting import children, rebuild
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, ModuleHooks
@@ -245,8 +246,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         module = construct(cls, checkpoint, kwargs)
         module.configure_model()
         module.on_load_checkpoint(checkpoint)
-        with weights_or_explanation(module, checkpoint_path):
-            module.load_state_dict(checkpoint["state_dict"], module.strict_loading if strict is None else strict)
+        load = partial(module.load_state_dict, strict=module.strict_loading if strict is None else strict)
+        load_weights(module, checkpoint["state_dict"], load, checkpoint_path)
         return module if map_location is None else module.to(map_location)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -41,15 +41,19 @@ class Tap:
         self.handed_out.clear()
         # Not a generator itself: a sampler that shuffles in __iter__ must do so when the loader asks.
         self._batches = self._draw()
-        return self._record(self._batches)
+        return self._record()
 
     def _draw(self) -> Iterator[Any]:
         return islice(self.source, self.offset, None)
 
-    def _record(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for indices in batches:
+    def _record(self) -> Iterator[Any]:
+        for indices in self._batches:
             self.handed_out.append(indices)
             yield indices
+
+    def settle_order(self) -> None:
+        """Make a sampler that draws its order when first asked do so now, before the loader has asked."""
+        self._batches = chain(list(islice(self._batches, 1)), self._batches)
 
     def skip(self) -> None:
         """Pass over the next batch before the loader sees it."""

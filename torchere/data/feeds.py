@@ -146,7 +146,8 @@ class Feed:
         self.leave_out(offset)
         self._start = self._consumed = rounds
         self._loader_state = bookmark.get("loader")
-        self._reader.rewind = Rewind(bookmark, rounds, self._on_round_skipped, on_arrival)
+        if rounds or offset:  # Else the start of the epoch is the place.
+            self._reader.rewind = Rewind(bookmark, rounds, self._on_round_skipped, on_arrival)
         return rounds
 
     def leave_out(self, batches: int) -> None:

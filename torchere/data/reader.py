@@ -98,6 +98,8 @@ class Reader:
         return batch
 
     def _catch_up(self, batches: Iterator[Any], rewind: Rewind) -> int:
+        if self.tap is not None and not self.has_workers:
+            self.tap.settle_order()
         for index in range(rewind.rounds):
             if self.tap is not None and not self.has_workers:
                 self.tap.skip()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from torchere.checkpoint_format import HEADER, weights_or_explanation
+from torchere.checkpoint_format import HEADER, load_weights, with_plain_keys
 from torchere.data.nesting import children, rebuild
 from torchere.errors import CheckpointError
 from torchere.hyperparameters import checkpoint_entries
@@ -28,7 +29,7 @@ def collect(run: Run, weights_only: bool) -> dict[str, Any]:
         **HEADER,
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
-        "state_dict": strategy.module_state(),
+        "state_dict": with_plain_keys(strategy.module_state()),
         "loops": {},
         "model_class": type(module).__qualname__,
         **checkpoint_entries(module),
@@ -92,8 +93,8 @@ def non_finite_weights(module: nn.Module) -> list[str]:
 
 
 def restore_weights(run: Run, checkpoint: dict[str, Any]) -> None:
-    with weights_or_explanation(run.module, run.trainer.ckpt_path):
-        run.trainer.strategy.load_module_state(checkpoint["state_dict"], run.module.strict_loading)
+    load = partial(run.trainer.strategy.load_module_state, strict=run.module.strict_loading)
+    load_weights(run.module, checkpoint["state_dict"], load, run.trainer.ckpt_path)
     if run.datamodule is not None and (key := type(run.datamodule).__qualname__) in checkpoint:
         run.datamodule.load_state_dict(checkpoint[key])
 
@@ -113,6 +114,7 @@ def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> No
     try:
         for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True):
             trainer.strategy.load_optimizer_state(optimizer, state)
+            vars(optimizer)["_opt_called"] = True  # Or a scheduler that is due first would warn of the order.
         for scheduler, state in zip(schedulers, checkpoint["lr_schedulers"], strict=True):
             scheduler.load_state_dict(state)
     except (ValueError, KeyError) as error:

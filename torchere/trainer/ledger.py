@@ -65,13 +65,15 @@ class Total:
         self.is_new = True
         if not weight:
             return
+        if isinstance(value, Tensor) and not isinstance(self.value, Tensor):
+            # Long epochs outgrow float32, but MPS has nothing wider.
+            value = value.to(torch.float32 if value.is_mps else torch.float64)
+            self.value = None if self.value is None else torch.full_like(value, self.value)
         if self.value is None:
-            if isinstance(value, Tensor):  # Long epochs outgrow float32, but MPS has nothing wider.
-                value = value.to(torch.float32 if value.is_mps else torch.float64)
             self.value = value * weight if self.reduction == "mean" else value
         elif self.reduction == "mean":
-            both_tensors = isinstance(value, Tensor) and isinstance(self.value, Tensor)
-            self.value = torch.add(self.value, value, alpha=weight) if both_tensors else self.value + value * weight
+            is_tensor = isinstance(value, Tensor)
+            self.value = torch.add(self.value, value, alpha=weight) if is_tensor else self.value + value * weight
         elif self.reduction == "sum":
             self.value = self.value + value
         else:

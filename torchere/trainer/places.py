@@ -110,38 +110,32 @@ class Places:
 
     def begin_epoch(self) -> Feed:
         """Set the random state that this epoch's order is drawn from, and return the feed to draw it with."""
-        trainer, epoch = self._trainer, self._trainer.progress.epoch
+        trainer, progress = self._trainer, self._trainer.progress
         if self._saved:
+            self._tell_if_inexact()
             self.set_random_state(self._mine.get("at_epoch_start", self._mine["random"]))
             self._has_branched = trainer.global_rank < len(self._saved)
+            if progress.phase == Phase.START:
+                self._take_up_metrics()
+                self._saved = []
         if not self._has_branched and self._run.feeds[TRAIN][0].dealt and trainer.global_rank:
             branch_off(trainer.global_rank)  # Or all ranks would draw the same dropout masks and noise.
         self._has_branched = True
         self._at_epoch_start = self.random_state()
-        self._run.reload_feeds_if_due(epoch)
+        self._run.reload_feeds_if_due(progress.epoch)
         feed = self._run.feeds[TRAIN][0]
         feed.leave_out(0)
         return feed
 
     def return_to_saved(self, feed: Feed, validate_if_due: Callable[[], None]) -> None:
-        """Called in every epoch after its start hook. It acts in the first one after a resume."""
-        if not self._saved:
-            return
-        trainer, progress, mine, saved = self._trainer, self._trainer.progress, self._mine, self._saved
-        is_mine, same_world = trainer.global_rank < len(saved), len(saved) == trainer.world_size
-        self._tell_if_inexact(feed, same_world)
+        """Go to the place within an epoch, after that epoch's start hook has run again."""
+        trainer, progress, mine = self._trainer, self._trainer.progress, self._mine
+        is_new_rank = trainer.global_rank >= len(self._saved)
+        self._take_up_metrics()
         self._saved = []
-        trainer.metrics.set_latest(mine["metrics"])
-        inherited = saved[trainer.global_rank :: trainer.world_size]
-        if trainer.metrics.epoch and "totals" in mine:
-            trainer.metrics.take_up(merge(place["totals"] for place in inherited))
-        if same_world:
-            set_metric_states(self._run.module, mine["metric_objects"])
-        if progress.phase == Phase.START:
-            return
         to_draw_order = self.random_state()
         self.set_random_state(mine["random"], (VALIDATE,) if progress.phase == Phase.BATCHES else (TRAIN, VALIDATE))
-        if not is_mine:
+        if is_new_rank:
             branch_off(trainer.global_rank)
         if progress.phase == Phase.BATCHES:
             now: dict[str, Any] = {}
@@ -151,14 +145,29 @@ class Places:
             now.update(self.random_state())
             self.set_random_state(to_draw_order, (TRAIN,))
 
-    def _tell_if_inexact(self, feed: Feed, same_world: bool) -> None:
-        trainer = self._trainer
+    def _take_up_metrics(self) -> None:
+        trainer, mine = self._trainer, self._mine
+        trainer.metrics.set_latest(mine["metrics"])
+        if "totals" in mine:
+            inherited = self._saved[trainer.global_rank :: trainer.world_size]
+            trainer.metrics.take_up(merge(place["totals"] for place in inherited))
+        if len(self._saved) == trainer.world_size:
+            set_metric_states(self._run.module, mine["metric_objects"])
+
+    def _tell_if_inexact(self) -> None:
+        trainer, mine = self._trainer, self._mine
+        loaders = [feed.loader for feeds in self._run.feeds.values() for feed in feeds]
+        with_workers = [loader for loader in loaders if getattr(loader, "num_workers", 0)]
+        restores_itself = mine.get("position", {}).get("loader") is not None and getattr(loaders[0], "num_workers", 0)
         causes = {
-            f"it was saved by {len(self._saved)} ranks": not same_world,
-            "it was saved between two updates, so a few batches are done again": not self._mine["is_exact"],
-            "random draws in persistent workers cannot be restored": getattr(feed.loader, "persistent_workers", False),
+            f"it was saved by {len(self._saved)} ranks": len(self._saved) != trainer.world_size,
+            "it was saved between two updates, so a few batches are done again": not mine["is_exact"],
+            "random draws in persistent workers cannot be restored": any(
+                getattr(loader, "persistent_workers", False) for loader in with_workers
+            ),
+            "the loader's own state leaves out random draws in its workers": restores_itself,
             "random draws in a loading thread cannot be restored": trainer.prefetch_batches
-            and not getattr(feed.loader, "num_workers", 0),
+            and len(with_workers) < len(loaders),
         }
         if found := [cause for cause, applies in causes.items() if applies]:
             trainer.say(f"The order of the data is kept, but the run may not end on the same bits: {'; '.join(found)}.")

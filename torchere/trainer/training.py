@@ -76,7 +76,8 @@ class TrainingLoop:
             progress.phase = max(progress.phase, Phase.BATCHES)
             feed.set_epoch(progress.epoch)
             self.hooks.epoch_start()
-        self.places.return_to_saved(feed, self._validate_if_due)
+        if self.places.is_resuming:
+            self.places.return_to_saved(feed, self._validate_if_due)
         if progress.phase == Phase.BATCHES and self._rounds(feed):
             if progress.stepped_in_epoch:
                 schedulers.step("epoch", progress.epoch + 1, plateau=False)

@@ -6,12 +6,16 @@ import pickle
 import posixpath
 import uuid
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
 
 from torchere.errors import CheckpointError
 from torchere.plugins.io.base import CheckpointIO, Location
+
+_UNFINISHED = ".ckpt.partial"
+_ABANDONED_AFTER = timedelta(hours=1)
 
 
 def file_system(path: Location, storage_options: Any = None) -> tuple[Any, str]:
@@ -30,7 +34,7 @@ class TorchCheckpointIO(CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
         system, target = file_system(path, storage_options)
         folder = posixpath.dirname(target)
-        temporary = posixpath.join(folder, f".{uuid.uuid4().hex}.partial")
+        temporary = posixpath.join(folder, f".{uuid.uuid4().hex}{_UNFINISHED}")
         try:
             if system.isdir(target):
                 raise IsADirectoryError("it is a folder; add a file name")
@@ -49,6 +53,7 @@ class TorchCheckpointIO(CheckpointIO):
         finally:
             if system.exists(temporary):
                 system.rm_file(temporary)
+        _remove_abandoned(system, target)
 
     def load_checkpoint(self, path: Location, weights_only: bool | None = None) -> dict[str, Any]:
         system, source = file_system(path)
@@ -73,3 +78,11 @@ class TorchCheckpointIO(CheckpointIO):
         system, target = file_system(path)
         with suppress(FileNotFoundError):
             system.rm_file(target)
+
+
+def _remove_abandoned(system: Any, just_written: str) -> None:
+    """A writer that was killed leaves its temporary file, which may be huge. A recent one may still be growing."""
+    with suppress(OSError, NotImplementedError):
+        for path in system.ls(posixpath.dirname(just_written), detail=False):
+            if path.endswith(_UNFINISHED) and system.modified(just_written) - system.modified(path) > _ABANDONED_AFTER:
+                system.rm_file(path)

@@ -1,0 +1,196 @@
+"""Which checkpoints are kept, which one is found, and what happens when one cannot be used."""
+
+import math
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchere as pl
+from torchere.callbacks import ModelCheckpoint
+from torchere.loggers import CSVLogger
+from torchere.plugins import AsyncCheckpointIO, TorchCheckpointIO
+
+from reference import Net, Scalar, assert_same_weights, loader, numbers, trainer
+
+
+class Scored(Scalar):
+    def __init__(self, scores=(3, 1, 2, 4), width=1):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("score", self.hparams.scores[self.current_epoch % 4])
+        self.log("weight", self.weight)
+
+
+def fit(model=None, ckpt_path=None, values=(1, 1), **arguments):
+    run = trainer(**{"max_epochs": 4, "enable_checkpointing": True} | arguments)
+    run.fit(model or Scored(), numbers(values), numbers([1]), ckpt_path=ckpt_path)
+    return run
+
+
+def files(folder="."):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.suffix == ".ckpt")
+
+
+@pytest.mark.parametrize("storage", [TorchCheckpointIO, AsyncCheckpointIO])
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({}, ["epoch=3-step=8"]),
+        ({"save_top_k": 0, "save_last": True}, ["last"]),
+        ({"save_top_k": -1, "every_n_epochs": 2}, ["epoch=1-step=4", "epoch=3-step=8"]),
+        ({"save_top_k": -1, "every_n_train_steps": 3}, ["epoch=1-step=3", "epoch=2-step=6"]),
+        ({"train_time_interval": timedelta(microseconds=1)}, ["epoch=3-step=8"]),
+        ({"train_time_interval": timedelta(hours=1)}, []),
+        ({"monitor": "score", "save_last": True}, ["epoch=1-step=4", "last"]),
+        ({"monitor": "score", "mode": "max", "save_top_k": 2}, ["epoch=0-step=2", "epoch=3-step=8"]),
+        ({"monitor": "score", "save_top_k": 2, "filename": "best"}, ["best-v1", "best"]),
+        ({"monitor": "score", "filename": "{epoch:02d}_{score:.1f}"}, ["epoch=01_score=1.0"]),
+        ({"monitor": "score", "filename": "a b/{score:.0f}", "auto_insert_metric_name": False}, ["a b/1"]),
+    ],
+)
+def test_which_checkpoints_are_kept(options, kept, storage):
+    fit(callbacks=ModelCheckpoint("kept", **options), plugins=storage())
+    assert files("kept") == [f"{name}.ckpt" for name in kept]
+    assert not list(Path().rglob("*.partial"))
+
+
+def test_a_score_that_is_nan_is_never_the_best():
+    best = fit(Scored([math.nan, 2, math.nan, 3]), callbacks=ModelCheckpoint(monitor="score")).checkpoint_callback
+    assert best.best_model_score == 2 and files() == ["checkpoints/epoch=1-step=4.ckpt"]
+
+
+@pytest.mark.parametrize("wrap", [lambda storage: storage, AsyncCheckpointIO])
+def test_an_old_file_goes_only_once_the_new_one_is_safe(wrap):
+    class FillingUp(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            if checkpoint["epoch"] == 2:
+                raise pl.CheckpointError("no space left")
+            super().save_checkpoint(checkpoint, path)
+
+    with pytest.raises(pl.CheckpointError, match="no space left"):
+        fit(plugins=wrap(FillingUp()))
+    assert files() == ["checkpoints/epoch=1-step=4.ckpt"]
+
+
+def test_non_finite_weights_never_replace_a_good_checkpoint():
+    class Diverging(Scored):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch * (math.inf if self.current_epoch == 2 else 1), batch_idx)
+
+    with pytest.warns(UserWarning, match="earlier ones are kept: weight is no longer finite"):
+        run = fit(Diverging(), callbacks=ModelCheckpoint(save_last=True))
+        run.save_checkpoint("checkpoints/last.ckpt")
+    assert files("checkpoints") == ["epoch=1-step=4.ckpt", "last.ckpt"]
+    assert torch.load("checkpoints/last.ckpt")["state_dict"]["weight"] == -4
+
+
+def test_a_buffer_that_was_always_infinite_is_no_obstacle():
+    (model := Scored()).register_buffer("mask", torch.tensor(-math.inf))
+    fit(model)
+    assert files() == ["checkpoints/epoch=3-step=8.ckpt"]
+
+
+def test_one_command_both_starts_and_resumes(capsys):
+    assert fit(logger=True, max_epochs=1, ckpt_path="last").ckpt_path is None
+    assert "so training starts afresh" in capsys.readouterr().err
+    for version, epochs in enumerate((2, 4)):
+        run = fit(logger=True, max_epochs=epochs, ckpt_path="last")
+        found = Path(f"lightning_logs/version_{version}/checkpoints/epoch={version}-step={2 * version + 2}.ckpt")
+        assert f"Resuming from {found.absolute()}" in capsys.readouterr().err
+    assert run.model.weight == -8 and run.model.gradients == [1] * 4
+
+
+def test_last_looks_only_where_this_run_would_save():
+    fit(logger=CSVLogger(".", "other"))
+    fit(callbacks=ModelCheckpoint("elsewhere"), max_epochs=1)
+    assert fit(logger=CSVLogger(".", "mine"), ckpt_path="last").ckpt_path is None
+    resumed = fit(logger=CSVLogger(".", "mine"), callbacks=ModelCheckpoint("elsewhere"), ckpt_path="last")
+    assert resumed.ckpt_path.endswith("elsewhere/epoch=0-step=2.ckpt")
+
+
+def test_last_refuses_another_trials_checkpoint():
+    class Other(Scored):
+        pass
+
+    path = fit().checkpoint_callback.best_model_path
+    with pytest.raises(pl.CheckpointError, match=r"width was 1 and is 2.*its own logger name or dirpath"):
+        fit(Scored(width=2), ckpt_path="last")
+    with pytest.raises(pl.CheckpointError, match=r"it holds a Scored, not a .*Other"):
+        fit(Other(), ckpt_path="last")
+    assert fit(Scored(width=2), ckpt_path=path, max_epochs=5).global_step == 10
+
+
+def test_best_and_last_in_the_other_entry_points():
+    def weight(run, ckpt_path, model=None):
+        return run.validate(model, numbers([1]), ckpt_path, verbose=False)[0]["weight"]
+
+    def fresh():
+        return trainer(enable_checkpointing=True, callbacks=ModelCheckpoint(monitor="score", save_last=True))
+
+    for wanted in ("last", "best"):
+        with pytest.raises(pl.CheckpointError, match=f"no checkpoint in .*ckpt_path='{wanted}'"):
+            weight(fresh(), wanted, Scored())
+    run = fit(callbacks=ModelCheckpoint(monitor="score", save_last=True))
+    assert [weight(run, wanted) for wanted in (None, "last", "best")] == [-4, -8, -4]
+    assert [weight(fresh(), wanted, Scored()) for wanted in ("last", "best")] == [-8, -4]
+
+
+def test_a_resumed_run_competes_with_the_earlier_best():
+    fit(callbacks=ModelCheckpoint(monitor="score", save_last=True), logger=True, max_epochs=3)
+    run = fit(callbacks=ModelCheckpoint(monitor="score", save_last=True), logger=True, ckpt_path="last")
+    assert run.checkpoint_callback.best_model_path.endswith("version_0/checkpoints/epoch=1-step=4.ckpt")
+    assert Path(run.checkpoint_callback.best_model_path).exists() and run.global_step == 8
+
+
+def test_a_datamodule_and_a_callback_get_their_state_back():
+    class Keeper:
+        state = None
+
+        def state_dict(self):
+            return {"state": self.state}
+
+        def load_state_dict(self, state_dict):
+            self.state = state_dict["state"]
+
+    class Data(Keeper, pl.DataModule):
+        def train_dataloader(self):
+            return numbers([1])
+
+    class Note(Keeper, pl.Callback):
+        pass
+
+    data, note = Data(), Note()
+    data.state, note.state = "of the data", "of the callback"
+    trainer(callbacks=note, enable_checkpointing=True).fit(Scalar(), data)
+    trainer(callbacks=(note := Note()), enable_checkpointing=True).fit(Scalar(), data := Data(), ckpt_path="last")
+    assert (data.state, note.state) == ("of the data", "of the callback")
+
+
+def test_checkpoints_that_cannot_be_used_are_explained_and_nothing_changes():
+    (run := trainer()).fit(Net(), loader())
+    run.save_checkpoint("good.ckpt")
+    run.save_checkpoint("weights.ckpt", weights_only=True)
+    good = torch.load("good.ckpt")
+    Path("cut.ckpt").write_bytes(Path("good.ckpt").read_bytes()[:2000])
+    Path("empty.ckpt").touch()
+    torch.save(good | {"torchere_format": 2}, "newer.ckpt")
+    torch.save(good | {"state_dict": good["state_dict"] | {"net.3.bias": torch.ones(9)}}, "other.ckpt")
+    torch.save(good["state_dict"], "bare.ckpt")
+    messages = {
+        "cut": "cut short, damaged or no checkpoint",
+        "empty": "cut short, damaged or no checkpoint",
+        "newer": "is in format 2.*Upgrade torchere",
+        "other": r"do not fit this Net.*net\.3\.bias",
+        "bare": "load_state_dict",
+        "weights": "only weights.*load_from_checkpoint",
+    }
+    for name, message in messages.items():
+        with pytest.raises(pl.CheckpointError, match=f"{name}.ckpt.*{message}"):
+            trainer().fit(model := Net(), loader(), ckpt_path=f"{name}.ckpt")
+        assert_same_weights(model, Net())
+    with pytest.raises(FileNotFoundError, match=r"no checkpoint file at missing\.ckpt"):
+        trainer().fit(Net(), loader(), ckpt_path="missing.ckpt")
