@@ -90,7 +90,7 @@ def assert_all_end(pids, within=10):
         time.sleep(0.1)
 
 
-def on_ranks(*world_sizes):
+def on_ranks(*world_sizes, cuda=False):
     """Makes a test of a function that every rank runs, in a folder that they share. It is given the world size.
 
     Starting ranks takes seconds, so all such functions of a module share one launch for each world size.
@@ -107,7 +107,7 @@ def on_ranks(*world_sizes):
                 assert failure is None, f"On rank {rank}: {failure}"
 
         test.case, test.world_sizes, test.__doc__ = case, world_sizes, case.__doc__
-        return test
+        return pytest.mark.cuda(test) if cuda else test
 
     return decorate
 

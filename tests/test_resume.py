@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
-from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import MeanMetric
 
 import torchere as pl
@@ -17,6 +16,10 @@ from torchere.callbacks import EarlyStopping, ModelCheckpoint
 
 from jobs import on_ranks
 from reference import Noisy, Scalar, Thorough, fp16, numbers, trainer
+
+
+def StatefulDataLoader(*arguments, **options):
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(*arguments, **options)
 
 
 class Traced(Thorough):

@@ -11,8 +11,11 @@ class RoundedInputs(pl.PrecisionPlugin):
     precision = "my-bf16"
     dtype = torch.bfloat16
 
+    def assign_device(self, device):
+        self.device_type = device.type
+
     def forward_context(self):
-        return torch.autocast("cpu", torch.bfloat16)
+        return torch.autocast(self.device_type, torch.bfloat16)
 
 
 class AllReduce(pl.strategies.DistributedStrategy):

@@ -158,7 +158,8 @@ class Places:
         trainer, mine = self._trainer, self._mine
         loaders = [feed.loader for feeds in self._run.feeds.values() for feed in feeds]
         with_workers = [loader for loader in loaders if getattr(loader, "num_workers", 0)]
-        restores_itself = mine.get("position", {}).get("loader") is not None and getattr(loaders[0], "num_workers", 0)
+        has_workers = bool(getattr(self._run.feeds[TRAIN][0].loader, "num_workers", 0))
+        restores_itself = has_workers and mine.get("position", {}).get("loader") is not None
         causes = {
             f"it was saved by {len(self._saved)} ranks": len(self._saved) != trainer.world_size,
             "it was saved between two updates, so a few batches are done again": not mine["is_exact"],

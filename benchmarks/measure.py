@@ -1,0 +1,50 @@
+"""Timing rivals fairly on a noisy machine, and reporting the outcome."""
+
+import gc
+import io
+import statistics
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+QUIET: dict[str, Any] = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+@dataclass
+class Row:
+    """One line of the report. The ratio meets its target if it lies between ``at_least`` and ``at_most``."""
+
+    name: str
+    ratio: float
+    details: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def __str__(self) -> str:
+        bounds = {">=": self.at_least, "<=": self.at_most}
+        target = " and ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)
+        is_met = (self.at_least or -float("inf")) <= self.ratio <= (self.at_most or float("inf"))
+        verdict = f"{target}, {'met' if is_met else 'MISSED'}" if target else ""
+        return f"| {self.name} | {self.ratio:.3g} | {verdict} | {self.details} |"
+
+
+def interleaved(rivals: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of what each rival measures. They take turns, after one round to warm up, so noise hits all alike."""
+    results: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds + 1):
+        for name, rival in rivals.items():
+            gc.collect()
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                results[name].append(rival())
+    return {name: statistics.median(values[1:]) for name, values in results.items()}
+
+
+def listing(seconds: Mapping[str, float], unit: str = "ms") -> str:
+    scale, digits = {"s": (1, 2), "ms": (1e3, 1), "µs": (1e6, 0)}[unit]
+    return ", ".join(f"{name} {value * scale:,.{digits}f} {unit}" for name, value in seconds.items())
