@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-xla lint
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py --accelerator cpu --strategy dp --precision 16 --devices 2
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# torch_xla needs torch 2.9, our oldest, so it gets an environment of its own, which runs the quick tests too.
+test-xla: $(VENV)-xla/.installed
+	$(VENV)-xla/bin/python -m pytest -m "xla or not processes" $(PYTEST_ARGS)
+
+$(VENV)-xla/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-xla
+	$(VENV)-xla/bin/python -m pip install --quiet torch==2.9.0 torch_xla==2.9.0 --editable ".[test]"
+	touch $@
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import torch
 from clusters import two_node_slurm
 
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or torch_xla may ask a cloud's metadata server.
 torch.set_num_threads(1)  # The models are tiny, and one thread gives the same bits as a rank.
 
 

@@ -90,7 +90,7 @@ def assert_all_end(pids, within=10):
         time.sleep(0.1)
 
 
-def on_ranks(*world_sizes, cuda=False):
+def on_ranks(*world_sizes):
     """Makes a test of a function that every rank runs, in a folder that they share. It is given the world size.
 
     Starting ranks takes seconds, so all such functions of a module share one launch for each world size.
@@ -99,7 +99,8 @@ def on_ranks(*world_sizes, cuda=False):
     def decorate(case):
         @pytest.mark.parametrize("world_size", world_sizes)
         def test(world_size, tmp_path_factory):
-            folder, output = _launch(case.__module__, world_size, tmp_path_factory.getbasetemp())
+            for size in world_sizes[: world_sizes.index(world_size) + 1]:  # A case may build on a smaller world's.
+                folder, output = _launch(case.__module__, size, tmp_path_factory.getbasetemp())
             for rank in range(world_size):
                 report = folder / f"{case.__name__}.{rank}.json"
                 assert report.exists(), f"Rank {rank} did not get through this case:\n{output[-6000:]}"
@@ -107,7 +108,7 @@ def on_ranks(*world_sizes, cuda=False):
                 assert failure is None, f"On rank {rank}: {failure}"
 
         test.case, test.world_sizes, test.__doc__ = case, world_sizes, case.__doc__
-        return pytest.mark.cuda(test) if cuda else test
+        return pytest.mark.processes(test)
 
     return decorate
 
@@ -128,7 +129,8 @@ def _run_cases(module, world_size, folder):
 
     cases = [test.case for test in vars(module).values() if world_size in getattr(test, "world_sizes", ())]
     torch.set_num_threads(1)
-    first = trainer(strategy="ddp", devices=world_size)
+    # A rank of its own may have the GPU, and so NCCL.
+    first = trainer(strategy="ddp", devices=world_size, accelerator="auto" if world_size == 1 else "cpu")
     first.fit(Net(), loader())  # This starts the other ranks, which run this program from its top.
     for case in cases:
         (folder / case.__name__).mkdir(exist_ok=True)

@@ -118,6 +118,8 @@ class Failing(Net):
         return Witness()
 
     def training_step(self, batch, batch_idx):
+        if self.place == "skip" and self.global_rank == self.culprit:
+            return None
         if self.place == "gather":
             self.all_gather(batch[0])
         if self.place == "training while the other sleeps" and self.global_rank != self.culprit:

@@ -165,6 +165,13 @@ def fp16(init_scale=1024, device="cpu", **arguments):
     return pl.plugins.MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, init_scale, **arguments))
 
 
+def whole(tensors):
+    """On the CPU, and gathered from all ranks if they are sharded."""
+    return pl.data.map_tensors(
+        tensors, lambda t: t.to(t.device_mesh.device_type).full_tensor().cpu() if hasattr(t, "full_tensor") else t.cpu()
+    )
+
+
 def assert_same_weights(first, second, tolerance=0.0):
-    for (name, one), other in zip(first.state_dict().items(), second.state_dict().values(), strict=True):
+    for (name, one), other in zip(whole(first.state_dict()).items(), whole(second.state_dict()).values(), strict=True):
         torch.testing.assert_close(one, other, rtol=0, atol=tolerance, msg=lambda text, name=name: f"{name}: {text}")

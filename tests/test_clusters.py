@@ -3,9 +3,13 @@
 import shlex
 from pathlib import Path
 
+import pytest
+
 from clusters import free_port, require_programs, torchrun
 from jobs import Job, assert_all_end, run
 from programs import command, pids, reports
+
+pytestmark = pytest.mark.processes
 
 ONE_NODE = [[0, 0, 0, 2], [1, 1, 0, 2]]  # Global rank, local rank, node rank and world size.
 TWO_NODES = [[0, 0, 0, 2], [1, 0, 1, 2]]

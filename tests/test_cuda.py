@@ -13,7 +13,7 @@ from torchere.strategies import DDPStrategy
 from jobs import on_ranks, run
 from precisions import PRECISIONS, check_precision
 from programs import command
-from reference import Net, Scalar, assert_same_weights, loader, numbers, plain_loop, trainer
+from reference import Net, Scalar, adam, assert_same_weights, loader, numbers, plain_loop, trainer
 
 pytestmark = pytest.mark.cuda
 
@@ -109,7 +109,7 @@ def on_one_card(**arguments):
     return {"strategy": strategy} | arguments
 
 
-@on_ranks(2, cuda=True)
+@on_ranks(2)
 def test_two_ranks_share_the_card_over_gloo(world):
     for precision in PRECISIONS:
         check_precision(precision, exact=False, world_size=world, device="cuda", **on_one_card())
@@ -123,7 +123,7 @@ class Normalised(Net):
         self.net.insert(1, nn.BatchNorm1d(8))
 
 
-@on_ranks(2, cuda=True)
+@on_ranks(2)
 def test_sync_batchnorm_equals_one_process(world):
     trainer(devices=1).fit(expected := Normalised(), loader(8, drop_last=True))
     fitted = trainer(accelerator="cuda", sync_batchnorm=True, **on_one_card())
@@ -135,3 +135,15 @@ def test_a_loader_may_pin_memory_itself():
     batches = DataLoader(torch.arange(6.0), num_workers=2, pin_memory=True, persistent_workers=True)
     trainer(accelerator="cuda", devices=1, max_epochs=2, prefetch_batches=2).fit(model := Scalar(), batches)
     assert model.gradients == [*range(6)] * 2
+
+
+@on_ranks(1)
+def test_sharded_training_types_on_nccl(world):
+    for strategy in ("ddp_zero1", "ddp_sharded", "fsdp", "fsdp_cpu_offload"):
+        for precision in ("32-true", "16-mixed", "bf16-mixed"):
+            check_precision(precision, exact=False, device="cuda", strategy=strategy, devices=1)
+        for epochs, path in ((1, None), (2, "first.ckpt")):
+            fitted = trainer(accelerator="cuda", strategy=strategy, devices=1, max_epochs=epochs)
+            fitted.fit(model := Net(optimizer=adam), loader(), ckpt_path=path)
+            fitted.save_checkpoint("first.ckpt")
+        assert_same_weights(model.net, plain_loop(loader(), 2, optimizer=adam), 1e-5)

@@ -10,6 +10,8 @@ import pytest
 from jobs import Job, assert_all_end
 from programs import command, pids
 
+pytestmark = pytest.mark.processes
+
 TRACEBACK = "Traceback (most recent call last)"
 
 
@@ -49,11 +51,16 @@ def test_a_process_is_killed(strategy, victim):
         assert job.output.count(f"Rank {victim[-1]} was killed by SIGKILL") == 1, job.output
 
 
-def test_a_collective_on_a_ragged_round_names_drop_last():
-    with Job(*command("fail", place="gather")) as job:
+@pytest.mark.parametrize(
+    ("strategy", "place", "remedy"),
+    [("ddp", "gather", "Pass drop_last=True"), ("fsdp", "skip", 'a finite "loss" with "loss_weight": 0')],
+)
+def test_what_cannot_be_served_ends_the_job_with_the_remedy(strategy, place, remedy):
+    """A collective on a ragged round, and a rank that skips a batch while the other waits for its shards."""
+    with Job(*command("fail", strategy=strategy, place=place)) as job:
         assert job.wait(60) == 1
         assert_all_end(pids().values())
-    assert job.output.count(TRACEBACK) == 1 and "Pass drop_last=True" in job.output
+    assert job.output.count(TRACEBACK) == 1 and remedy in job.output
 
 
 @pytest.mark.parametrize(("strategy", "devices"), [("single_device", 1), ("ddp", 2), ("ddp_fork", 2)])

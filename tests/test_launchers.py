@@ -52,6 +52,8 @@ def test_prepare_data_may_outlast_the_timeout():
 NOTEBOOK = """
 import json, torch, torchere as pl
 from reference import *
+
+pytestmark = pytest.mark.processes
 from torchere.callbacks import ModelCheckpoint
 
 class InACell(Net):

@@ -13,6 +13,8 @@ from clusters import torchrun
 from jobs import Job, assert_all_end, run
 from programs import command, pids
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture(scope="module")
 def assert_unbroken_bits(tmp_path_factory):

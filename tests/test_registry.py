@@ -11,7 +11,7 @@ from user_plugins import BrainFloatHost, Counting, RoundedInputs
 
 
 def test_built_ins_are_registered(registry):
-    assert registry.available_accelerators() == ["cpu", "cuda", "gpu", "mps"]
+    assert registry.available_accelerators() == ["cpu", "cuda", "gpu", "mps", "tpu"]
     assert {"single_device", "dp", "ddp", "ddp_spawn", "ddp_fork", "ddp_notebook"} <= {*registry.available_strategies()}
     assert {"32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true"} <= {
         *registry.available_precisions()

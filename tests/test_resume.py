@@ -4,6 +4,7 @@ import random
 import signal
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import torchere as pl
 from torchere.callbacks import EarlyStopping, ModelCheckpoint
 
 from jobs import on_ranks
-from reference import Noisy, Scalar, Thorough, fp16, numbers, trainer
+from reference import Noisy, Scalar, Thorough, fp16, numbers, trainer, whole
 
 
 def StatefulDataLoader(*arguments, **options):
@@ -71,6 +72,7 @@ class Case:
     seed: int
     world: int = 1
     device: str = "cpu"
+    strategy: Any = lambda: "auto"
 
     def __post_init__(self):
         choose = (source := random.Random(self.seed)).choice
@@ -105,6 +107,7 @@ class Case:
         run = trainer(
             accelerator=self.device,
             devices=self.world,
+            strategy=self.strategy(),
             max_epochs=3,
             precision=fp16(device=self.device, growth_interval=3) if self.half else 32,
             accumulate_grad_batches=self.accumulate,
@@ -131,12 +134,15 @@ class Case:
             with pytest.raises(SystemExit, match="143"):
                 self.fit(0, signal_at=step, folder="signal")
             return "signal/interrupted.ckpt"
-        saved = sorted(Path("all").iterdir(), key=lambda path: int(path.stem.removeprefix("step=")))
+        saved = sorted(Path("all").glob("*.ckpt"), key=lambda path: int(path.stem.removeprefix("step=")))
         return saved[int(self.fraction * (len(saved) - 1))]
 
     def check(self):
-        unbroken = self.fit(0, folder="all")
-        resumed = self.fit(1, self.stopped(unbroken))
+        Path(f"case {self.seed}").mkdir(exist_ok=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(f"case {self.seed}")
+            unbroken = self.fit(0, folder="all")
+            resumed = self.fit(1, self.stopped(unbroken))
         for (name, found), expected in zip(outcome(resumed).items(), outcome(unbroken).values(), strict=True):
             assert found == expected, f"{name} of {self}:\n{found}\n{expected}"
 
@@ -145,13 +151,13 @@ def outcome(run):
     state = {
         "trace": run.model.trace,
         "weights": run.model.state_dict(),
-        "optimizer": run.optimizers[0].state_dict(),
+        "optimizer": getattr(run.optimizers[0], "optim", run.optimizers[0]).state_dict(),
         "schedulers": [config.scheduler.state_dict() for config in run.lr_scheduler_configs],
         "scaler": run.precision_plugin.state_dict(),
         "early stopping": run.early_stopping_callback.state_dict(),
         "counters": (run.current_epoch, run.global_step),
     }
-    return pl.data.map_tensors(state, torch.Tensor.tolist)
+    return pl.data.map_tensors(whole(state), torch.Tensor.tolist)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -168,10 +174,7 @@ def test_the_same_on_a_gpu(seed):
 @on_ranks(2)
 def test_the_same_on_several_ranks(world):
     for seed in range(200, 220):
-        Path(str(seed)).mkdir(exist_ok=True)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.chdir(str(seed))
-            Case(seed, world).check()
+        Case(seed, world).check()
 
 
 class Seeing(Scalar):
@@ -261,8 +264,8 @@ def test_a_later_epoch_keeps_its_own_shuffle(persistent, stop_at, capsys):
         run.save_checkpoint("saved.ckpt")
         return model.seen
 
-    whole = seen(0)
-    assert seen(0, max_steps=stop_at) + seen(1, "saved.ckpt") == whole and whole[:12] != whole[12:24]
+    order = seen(0)
+    assert seen(0, max_steps=stop_at) + seen(1, "saved.ckpt") == order and order[:12] != order[12:24]
     assert ("random draws in persistent workers" in capsys.readouterr().err) == persistent
 
 
@@ -282,9 +285,9 @@ def test_a_checkpoint_between_two_updates_does_their_batches_again(capsys):
             if batch_idx == 3:
                 self.trainer.save_checkpoint("between.ckpt")
 
-    trainer(accumulate_grad_batches=3).fit(whole := Model(), numbers(range(8)))
+    trainer(accumulate_grad_batches=3).fit(unbroken := Model(), numbers(range(8)))
     trainer(accumulate_grad_batches=3).fit(model := Seeing(), numbers(range(8)), ckpt_path="between.ckpt")
-    assert model.seen == [3, 4, 5, 6, 7] and model.weight == whole.weight
+    assert model.seen == [3, 4, 5, 6, 7] and model.weight == unbroken.weight
     assert "saved between two updates" in capsys.readouterr().err
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from torchere.data.nesting import local_part
 from torchere.errors import CheckpointError
 from torchere.version import __version__
 
@@ -45,8 +46,8 @@ def load_weights(module: nn.Module, state: Mapping[str, Any], load: Callable[[di
     """
     own_names = {_plain(name): name for name in module.state_dict()}
     tensors = chain(module.parameters(), module.buffers())
-    own = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor) and not tensor.is_meta]
-    before = [tensor.detach().to("cpu", copy=True) for tensor in own]
+    own = [local_part(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor) and not tensor.is_meta]
+    before = [tensor.to("cpu", copy=True) for tensor in own]
     try:
         load(_renamed(state, lambda name: own_names.get(_plain(name), name)))
     except RuntimeError as error:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchere.checkpoint_format import check_format, load_weights
-from torchere.data.nesting import children, rebuild
+from torchere.data.nesting import children, is_sharded, rebuild
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, ModuleHooks
 from torchere.hyperparameters import HyperparametersMixin, construct
-from torchere.plugins.io import TorchCheckpointIO
+from torchere.plugins.io import TorchCheckpointIO, shards
 from torchere.plugins.io.base import Location
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torchere.trainer import Trainer
 
 M = TypeVar("M", bound="Module")
+L = TypeVar("L", bound=nn.Module)
 
 
 class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
@@ -103,7 +104,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     @property
     def device(self) -> torch.device:
         for tensor in chain(self.parameters(), self.buffers()):
-            return tensor.device
+            if not is_sharded(tensor):  # A shard may be offloaded.
+                return tensor.device
         return self._trainer.strategy.root_device if self._trainer else torch.device("cpu")
 
     @property
@@ -175,6 +177,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         """Every rank's version of each tensor or number in ``data``. See the training type's ``all_gather``."""
         return self.trainer.strategy.all_gather(_as_tensors(data, self.device), group, sync_grads)
 
+    def shard(self, layer: L) -> L:
+        """In ``configure_model``, pass each block through this once it is built, so the model is never whole."""
+        return self._trainer.strategy.shard(layer) if self._trainer else layer
+
     # Manual optimisation
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
@@ -241,7 +247,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
         ``kwargs`` replace or add to the saved hyperparameters. ``weights_only=False`` lets the file run code.
         """
-        checkpoint = TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only)
+        checkpoint = shards.read(TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only), checkpoint_path)
         check_format(checkpoint, checkpoint_path)
         module = construct(cls, checkpoint, kwargs)
         module.configure_model()

@@ -4,9 +4,10 @@ from torchere.accelerators.base import Accelerator
 from torchere.accelerators.cpu import CPUAccelerator
 from torchere.accelerators.cuda import CUDAAccelerator
 from torchere.accelerators.mps import MPSAccelerator
+from torchere.accelerators.tpu import TPUAccelerator
 from torchere.registry import StrategyRegistry
 
-for _cls in (CPUAccelerator, CUDAAccelerator, MPSAccelerator):
+for _cls in (CPUAccelerator, CUDAAccelerator, MPSAccelerator, TPUAccelerator):
     _cls.register_strategies(StrategyRegistry)
 
-__all__ = ["Accelerator", "CPUAccelerator", "CUDAAccelerator", "MPSAccelerator"]
+__all__ = ["Accelerator", "CPUAccelerator", "CUDAAccelerator", "MPSAccelerator", "TPUAccelerator"]

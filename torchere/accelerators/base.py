@@ -31,6 +31,12 @@ class Accelerator:
     auto_priority: ClassVar[int | None] = None
     """``accelerator="auto"`` takes the available one with the highest. None: only when asked for."""
     missing_dtypes: ClassVar[tuple[torch.dtype, ...]] = ()
+    default_strategy: ClassVar[str | None] = None
+    """What ``strategy="auto"`` means here, if not the usual choice by the number of devices."""
+    is_lazy: ClassVar[bool] = False
+    """Whether the devices only record operations, and so need a training type that ``runs_lazy_devices``."""
+    how_to_get: ClassVar[str] = f"Check the driver and the build of torch ({torch.__version__})"
+    """The advice for a user who asks for these devices in vain."""
 
     def __init__(
         self,
@@ -50,6 +56,11 @@ class Accelerator:
     @classmethod
     def is_available(cls) -> bool:
         return cls.auto_device_count() > 0
+
+    @classmethod
+    def is_present(cls) -> bool:
+        """Whether the hardware itself is here, and not only an emulation. ``accelerator="auto"`` asks this."""
+        return cls.is_available()
 
     @classmethod
     def auto_device_count(cls) -> int:
@@ -108,6 +119,17 @@ class Accelerator:
                 f"precision={precision.precision!r} computes in {precision.dtype}, which the "
                 f'{self.accelerator_name} accelerator lacks. Use precision="32-true", or accelerator="cpu".'
             )
+        strategy = f"strategy={training_type.strategy_name!r}"
+        if self.is_lazy and not training_type.runs_lazy_devices:
+            raise ConfigurationError(
+                f"{strategy} cannot run on the {self.accelerator_name} accelerator. "
+                f"Use strategy={self.default_strategy!r}."
+            )
+        if precision.needs_originals and not training_type.runs_originals:
+            raise ConfigurationError(
+                f"{type(precision).__name__} patches the module and its optimizers, but {strategy} runs copies or "
+                f'shards of them. Use strategy="ddp", or precision={precision.precision!r}.'
+            )
         training_type.assign_devices(devices, num_nodes)
         precision.assign_device(training_type.root_device)
         self.training_type_plugin, self.precision_plugin = training_type, precision
@@ -153,8 +175,7 @@ class Accelerator:
             self.scale_gradients(optimizer, correction)
 
     def scale_gradients(self, optimizer: Optimizer, factor: float) -> None:
-        parameters = self.precision_plugin.main_params(optimizer)
-        if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+        if gradients := self.precision_plugin.gradients(optimizer):
             torch._foreach_mul_(gradients, factor)
 
     def clip_gradients(self, optimizer: Optimizer, limit: float, algorithm: str) -> None:

@@ -36,8 +36,8 @@ def select(
     if not chosen.is_available():
         usable = [name for name, cls in _accelerator_classes().items() if cls.is_available()]
         raise ConfigurationError(
-            f"accelerator={chosen.accelerator_name!r}: this process sees no {chosen.device_type} device. Check the "
-            f"driver and the build of torch ({torch.__version__}), or choose from: auto, {', '.join(usable)}."
+            f"accelerator={chosen.accelerator_name!r}: this process sees no {chosen.device_type} device. "
+            f"{chosen.how_to_get}, or choose from: auto, {', '.join(usable)}."
         )
     if training_type is None:
         environment = given.build("cluster environment") or detect_environment()
@@ -50,6 +50,20 @@ def select(
     if wanted is None and len(training_type.devices) > 1:
         reasons["devices"] = "all that this node offers"
     return chosen, _describe(chosen, reasons)
+
+
+def with_amp_backend(precision: Any, amp_backend: str, amp_level: str | None) -> Any:
+    """The ``precision`` that Lightning 1's three arguments for it stand for."""
+    if str(amp_backend).lower() not in ("native", "apex"):
+        raise ConfigurationError(f'amp_backend={amp_backend!r}: choose "native" or "apex".')
+    if precision != "apex" and amp_backend.lower() == "native" and amp_level is None:
+        return precision
+    if precision != "apex" and (amp_backend.lower() == "native" or precision not in (16, "16", "16-mixed")):
+        raise ConfigurationError(
+            f"precision={precision!r}, amp_backend={amp_backend!r} and amp_level={amp_level!r} do not go together. "
+            'For Apex, pass precision="apex"; otherwise leave amp_backend and amp_level out.'
+        )
+    return StrategyRegistry.get("apex", **({"amp_level": amp_level} if amp_level else {}))
 
 
 class _Given:
@@ -146,7 +160,7 @@ def _best_accelerator(training_type: TrainingTypePlugin | None) -> tuple[Acceler
         device_type = training_type.devices[0].type
         name = next((name for name in names if ranked[name].device_type == device_type), device_type)
         return StrategyRegistry.get(StrategyRegistry.entry(name, "accelerator").name), "the strategy's devices"
-    name = next(name for name in names if ranked[name].is_available())
+    name = next(name for name in names if ranked[name].is_present())
     return StrategyRegistry.get(name), "no GPU found" if ranked[name].device_type == "cpu" else "the fastest here"
 
 
@@ -156,6 +170,8 @@ def _best_strategy(
     num_nodes: int | None,
     environment: ClusterEnvironment,
 ) -> tuple[str, str]:
+    if accelerator.default_strategy:
+        return accelerator.default_strategy, "the accelerator's own"
     count = len(wanted) if isinstance(wanted, list) else wanted
     if environment.creates_processes_externally and environment.world_size() > 1:
         if count == 1 and ProcessGroupEnvironment.detect() and environment.local_world_size() != 1:

@@ -196,8 +196,8 @@ class ModelCheckpoint(Monitor):
             trainer.say(f"Saved {path}")
         # Another run's folder is not ours to tidy, and the file that this run began from may be wanted again.
         is_ours = outdated.startswith(os.path.join(self.dirpath or "", "")) and outdated != trainer.ckpt_path
-        if is_ours and outdated != path and trainer.is_global_zero:
-            trainer.strategy.checkpoint_io.remove_checkpoint(outdated)
+        if is_ours and outdated != path:
+            trainer.strategy.remove_checkpoint(outdated)
 
     def _new_path(self, trainer: Trainer, template: str | None, replacing: str, score: float | None = None) -> str:
         """Rank 0's choice: a name that overwrites no file but the one that it replaces."""

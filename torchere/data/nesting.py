@@ -55,6 +55,17 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     return (leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor))
 
 
+def is_sharded(value: Any) -> bool:
+    """Whether this is a DTensor. Asking torch would import much that most runs never need."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """What this rank holds of a tensor, outside autograd."""
+    local: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    return local
+
+
 def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
     """A copy of ``value`` with ``function`` applied to every tensor in it."""
     if isinstance(value, Tensor):

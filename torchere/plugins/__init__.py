@@ -3,6 +3,7 @@
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from torchere.plugins.precision import (
+    ApexMixedPrecisionPlugin,
     DoublePrecision,
     HalfPrecision,
     MixedPrecision,
@@ -10,9 +11,11 @@ from torchere.plugins.precision import (
     NativeMixedPrecisionPlugin,
     Precision,
     PrecisionPlugin,
+    TPUHalfPrecisionPlugin,
 )
 
 __all__ = [
+    "ApexMixedPrecisionPlugin",
     "AsyncCheckpointIO",
     "CheckpointIO",
     "ClusterEnvironment",
@@ -23,5 +26,6 @@ __all__ = [
     "NativeMixedPrecisionPlugin",
     "Precision",
     "PrecisionPlugin",
+    "TPUHalfPrecisionPlugin",
     "TorchCheckpointIO",
 ]

@@ -13,11 +13,15 @@ from torch.optim import Optimizer
 from torchere.data.nesting import move_to_device
 from torchere.errors import ConfigurationError
 from torchere.plugins.environments import ClusterEnvironment
-from torchere.plugins.io import CheckpointIO, TorchCheckpointIO
+from torchere.plugins.io import CheckpointIO, TorchCheckpointIO, shards
 from torchere.registry import Registry
 from torchere.strategies import metric_sync
 
 T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
+
+SHARDED_ROOT = "_sharded_root"
+"""The attribute under which a module keeps the wrapper that its shards belong to."""
 
 Backward = Callable[[Tensor], None]
 """Differentiates a loss. What else it does, such as scaling, is not the training type's concern."""
@@ -45,7 +49,12 @@ class TrainingTypePlugin(ABC):
 
     strategy_name: str = "custom"
     supports_manual_optimization: ClassVar[bool] = True
+    supports_closures: ClassVar[bool] = True
+    """Whether an optimizer such as LBFGS, which works on all parameters at once, can be used."""
     supports_inference_mode: ClassVar[bool] = True
+    runs_originals: ClassVar[bool] = True
+    """Whether steps run on the user's own module and optimizers, and not on copies or shards of them."""
+    runs_lazy_devices: ClassVar[bool] = False
     cluster_environment: ClusterEnvironment | None = None
     """Set by training types that span processes."""
 
@@ -108,6 +117,11 @@ class TrainingTypePlugin(ABC):
     def is_global_zero(self) -> bool:
         return self.global_rank == 0
 
+    @property
+    def needs_every_rank_to_step(self) -> bool:
+        """Whether a forward pass is a collective. A rank without a batch then borrows one, which counts for nothing."""
+        return False
+
     def needs_sync_batchnorm(self) -> bool:
         """Whether ``sync_batchnorm=True`` means converting layers. Raises where their statistics cannot be shared."""
         if self.world_size == 1 and len(self.devices) == 1:
@@ -121,12 +135,24 @@ class TrainingTypePlugin(ABC):
 
     # Set-up, in the order of the calls
 
+    def check_module(self, module: nn.Module) -> None:
+        """Raise ``ConfigurationError`` to refuse the module."""
+        if SHARDED_ROOT in vars(module):
+            raise ConfigurationError(
+                f"An earlier run has left this {type(module).__name__} sharded, so strategy={self.strategy_name!r} "
+                "cannot run it. Save a checkpoint, and build a whole one with load_from_checkpoint."
+            )
+
     def launch(self, work: Callable[[], T], report: Callable[[T], Any], receive: Callable[[Any], T]) -> T:
         """Run ``work`` on every rank.
 
         If this process is not one of them, it returns ``receive(report(result))``, where ``report`` runs on rank 0.
         """
         return work()
+
+    def shard(self, layer: M) -> M:
+        """For ``configure_model``: shard this finished layer now, if parameters are sharded at all, and return it."""
+        return layer
 
     def connect(self, module: nn.Module) -> None:
         self.module = self.model = module
@@ -236,10 +262,25 @@ class TrainingTypePlugin(ABC):
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
 
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:
+        """All ranks call this."""
+        if self.is_global_zero:
+            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
+
+    def load_checkpoint(self, path: str, weights_only: bool | None = None) -> dict[str, Any]:
+        return shards.read(self.checkpoint_io.load_checkpoint(path, weights_only), path)
+
+    def remove_checkpoint(self, path: str) -> None:
+        if self.is_global_zero:
+            self.checkpoint_io.remove_checkpoint(path)
+
     def teardown(self) -> None:
         """Unwrap the model, move it to the CPU and free the device's cached memory."""
+        self.release_module(to_host=True)
+
+    def release_module(self, to_host: bool) -> None:
         if hasattr(self, "module"):
             metric_sync.remove(self.module)
-            self.model = self.module.cpu()
+            self.model = self.module.cpu() if to_host else self.module
         if empty_cache := getattr(getattr(torch, self.root_device.type, None), "empty_cache", None):
             empty_cache()

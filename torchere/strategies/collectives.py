@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -78,15 +79,17 @@ def copy_from(src: int, tensors: Iterable[Tensor]) -> None:
 
 
 @contextmanager
-def refused(reason: str) -> Iterator[None]:
+def refused(reason: str, except_on: Any = None) -> Iterator[None]:
     """Make every collective raise, be it ours, the user's own or one inside a layer such as SyncBatchNorm."""
 
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise RankError(reason)
+    def refuse(group: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if group is not except_on:
+            raise RankError(reason)
+        return original.__get__(group)(*args, **kwargs)
 
     originals = {name: vars(dist.ProcessGroup)[name] for name in _COLLECTIVES}
-    for name in originals:
-        setattr(dist.ProcessGroup, name, refuse)
+    for name, original in originals.items():
+        setattr(dist.ProcessGroup, name, partialmethod(refuse, original))
     try:
         yield
     finally:

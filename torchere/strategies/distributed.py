@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,10 +23,21 @@ from torchere.plugins.environments import (
 from torchere.plugins.io import CheckpointIO
 from torchere.strategies import collectives, process_group
 from torchere.strategies.base import Backward
-from torchere.strategies.launchers import Launcher, ending_together, launcher_for
+from torchere.strategies.launchers import (
+    Launcher,
+    MultiprocessingLauncher,
+    ending_together,
+    is_interactive,
+    launcher_for,
+)
 from torchere.strategies.parallel import ParallelStrategy
 
 T = TypeVar("T")
+
+RAGGED_COLLECTIVE = (
+    "A collective was called for a batch, but in this round some ranks have no batch and cannot join it. "
+    "Pass drop_last=True to the DataLoader, or gather at the end of the epoch instead."
+)
 
 
 class DistributedStrategy(ParallelStrategy):
@@ -39,6 +50,8 @@ class DistributedStrategy(ParallelStrategy):
     """
 
     supports_inference_mode = False  # gloo writes its results from threads that are outside it.
+    can_hand_over: ClassVar[bool] = True
+    """Whether rank 0 has all that a parent which spawned or forked the ranks must get back."""
     cluster_environment: ClusterEnvironment
 
     def __init__(
@@ -85,6 +98,12 @@ class DistributedStrategy(ParallelStrategy):
                 'does not support. Use strategy="single_device", or accelerator="cpu".'
             )
         environment = self.cluster_environment
+        has_parent = isinstance(self.launcher, MultiprocessingLauncher) or (len(devices) > 1 and is_interactive())
+        if has_parent and not self.can_hand_over and not environment.creates_processes_externally:
+            raise ConfigurationError(
+                f"strategy={self.strategy_name!r} cannot hand its shards back to a notebook or another parent "
+                'process. Run a script with the default launcher, or use strategy="ddp_fork".'
+            )
         environment.plan(len(devices), num_nodes)
         self.process_group_backend = self.process_group_backend or dist.get_default_backend_for_device(devices[0])
         shares_a_gpu = len(set(devices)) < len(devices) and not environment.creates_processes_externally
@@ -165,10 +184,7 @@ class DistributedStrategy(ParallelStrategy):
         dist.barrier(group)
 
     def ragged_round(self) -> AbstractContextManager[None]:
-        return collectives.refused(
-            "A collective was called for a batch, but in this round some ranks have no batch and cannot join it. "
-            "Pass drop_last=True to the DataLoader, or gather at the end of the epoch instead."
-        )
+        return collectives.refused(RAGGED_COLLECTIVE)
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
         collectives.copy_from(src, chain(self.module.parameters() if parameters else (), self.shared_buffers()))

@@ -27,6 +27,7 @@ class DataParallelStrategy(ParallelStrategy):
 
     strategy_name = "dp"
     supports_manual_optimization = False  # Each replica would step the one optimizer.
+    runs_originals = False
 
     def __init__(
         self,

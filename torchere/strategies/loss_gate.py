@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from torchere.strategies.graphs import leaves_of
+
 _VOTES = 4
 
 
@@ -60,11 +62,5 @@ class LossGate(nn.Module):
 
     def unreached_by(self, loss: Tensor) -> list[str]:
         """The names of the parameters that ``loss`` does not depend on."""
-        seen, waiting = set(), [loss.grad_fn]
-        while waiting:
-            node = waiting.pop()
-            if node is not None and node not in seen:
-                seen.add(node)
-                waiting.extend(child for child, _ in node.next_functions)
-        reached = {getattr(node, "variable", None) for node in seen}
+        reached = set(leaves_of(loss))
         return [name for name, parameter in self._averaged.items() if parameter not in reached]

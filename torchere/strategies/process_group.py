@@ -6,7 +6,6 @@ on the CPU, so that agreeing on a number never waits for a GPU.
 
 import os
 import socket
-import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,13 +15,14 @@ import torch.distributed as dist
 
 from torchere.errors import ConfigurationError, RankError
 from torchere.plugins.environments import ClusterEnvironment
+from torchere.strategies.graphs import fingerprint
 
 T = TypeVar("T")
 
 _MAX_NUMBERS = 6
 _NO_TIMEOUT = timedelta(days=20)  # Still fits gloo's 32 bits of milliseconds.
 
-_host_groups: dict[str, Any] = {}
+_groups: dict[str, Any] = {}
 
 
 def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
@@ -38,21 +38,21 @@ def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> N
             f"exits, but this Trainer would make it rank {rank} of {world_size}. Use the same devices and "
             "num_nodes in every Trainer of a program."
         )
-    if _host_groups.get("default") is not dist.group.WORLD:
-        _host_groups.clear()
-        _host_groups.update(default=dist.group.WORLD, host=dist.new_group(backend="gloo", timeout=timeout))
+    if _groups.get("default") is not dist.group.WORLD:
+        _groups.clear()
+        _groups.update(default=dist.group.WORLD, host=dist.new_group(backend="gloo", timeout=timeout))
     if starts_group:
         _share_threads()
 
 
 def has_joined() -> bool:
     """Whether this process has ever met the other ranks."""
-    return bool(_host_groups)
+    return bool(_groups)
 
 
 def leave() -> None:
     """Close this rank's connections, so that no other rank waits for it."""
-    _host_groups.update(dict.fromkeys(_host_groups))
+    _groups.update(dict.fromkeys(_groups))
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -73,12 +73,12 @@ def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
     """
     if len(numbers) > _MAX_NUMBERS:
         return meet(purpose, numbers[:_MAX_NUMBERS]) + meet(purpose, numbers[_MAX_NUMBERS:])
-    tag = zlib.crc32(purpose.encode()) % 2**19  # The sum of its squares stays exact in float64.
+    tag, square = fingerprint(purpose)
     padding = [0] * (_MAX_NUMBERS - len(numbers))
-    message = torch.tensor([tag, tag * tag, *numbers, *padding], dtype=torch.float64, device="cpu")
-    dist.all_reduce(message, group=_host_groups["host"])
+    message = torch.tensor([tag, square, *numbers, *padding], dtype=torch.float64, device="cpu")
+    dist.all_reduce(message, group=_groups["host"])
     tags, squares, *sums = message.tolist()
-    if (tags, squares) != (tag * dist.get_world_size(), tag * tag * dist.get_world_size()):
+    if (tags, squares) != (tag * dist.get_world_size(), square * dist.get_world_size()):
         purposes = _gather(purpose)
         places = "; ".join(f"rank {purposes.index(other)} is at {other!r}" for other in dict.fromkeys(purposes))
         raise RankError(
@@ -95,26 +95,38 @@ def gather_objects(obj: T, purpose: str) -> list[T]:
 
 def _gather(obj: T) -> list[T]:
     gathered = [obj] * dist.get_world_size()
-    dist.all_gather_object(gathered, obj, group=_host_groups["host"])
+    dist.all_gather_object(gathered, obj, group=_groups["host"])
     return gathered
 
 
 def gather_on_rank_zero(obj: T) -> list[T] | None:
     meet("gathering on rank 0")
     gathered = [obj] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object(obj, gathered, dst=0, group=_host_groups["host"])
+    dist.gather_object(obj, gathered, dst=0, group=_groups["host"])
     return gathered
 
 
 def broadcast_object(obj: T, src: int) -> T:
     meet("broadcast")
     box = [obj]
-    dist.broadcast_object_list(box, src, group=_host_groups["host"])
+    dist.broadcast_object_list(box, src, group=_groups["host"])
     return box[0]
+
+
+def host_group() -> Any:
+    return _groups["host"]
+
+
+def sharding_mesh(device: torch.device, backend: str, timeout: timedelta) -> Any:
+    """A group of its own for sharded tensors, which also serves those that are offloaded to the host."""
+    if (key := f"shards on {device.type}") not in _groups:
+        backends = backend if backend == "gloo" or ":" in backend else f"cpu:gloo,{device.type}:{backend}"
+        _groups[key] = dist.DeviceMesh.from_group(dist.new_group(backend=backends, timeout=timeout), device.type)
+    return _groups[key]
 
 
 def patient_group() -> Any:
     """A group without the usual timeout. All ranks must ask for it before any starts its long task."""
-    if "patient" not in _host_groups:
-        _host_groups["patient"] = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
-    return _host_groups["patient"]
+    if "patient" not in _groups:
+        _groups["patient"] = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+    return _groups["patient"]

@@ -100,6 +100,7 @@ def check_module(module: Any) -> Module:
 def check_call(trainer: Trainer, call: Call) -> None:
     module, stage, sources = call.module, call.stage, call.sources
     name = type(module).__name__
+    trainer.strategy.check_module(module)
     needed = [stage.step, "configure_optimizers"] if stage == TRAIN else [stage.step]
     for method in needed:
         if not overrides(module, method, Module) and not (stage == PREDICT and overrides(module, "forward", Module)):
@@ -135,4 +136,18 @@ def _check_fit(trainer: Trainer, call: Call) -> None:
         raise ConfigurationError(
             "With automatic_optimization = False, the Trainer can neither clip nor accumulate gradients. Leave out "
             "gradient_clip_val and accumulate_grad_batches; call self.clip_gradients(), and step when you choose."
+        )
+
+
+def check_closure(trainer: Trainer, optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    if trainer.precision_plugin.scales_loss:
+        raise ConfigurationError(
+            f"{name} evaluates a closure inside its step, which the loss scaling of precision={trainer.precision!r} "
+            'cannot follow. Use precision="bf16-mixed" or "32-true".'
+        )
+    if not trainer.strategy.supports_closures:
+        raise ConfigurationError(
+            f"{name} works on all parameters at once, but strategy={trainer.strategy.strategy_name!r} shares them "
+            'out. Use strategy="ddp".'
         )

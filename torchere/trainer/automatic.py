@@ -16,9 +16,11 @@ from torch.optim import Optimizer
 
 from torchere.data.feeds import NO_BATCH
 from torchere.data.step_output import loss_weight, training_loss
+from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.optimizers import needs_closure
+from torchere.trainer.ragged import leaving_no_trace, lend_batch
 from torchere.trainer.updates import Updates
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class AutomaticUpdates(Updates):
         self._own_zero_grad = overrides(self.module, "optimizer_zero_grad", Module)
         self._own_clipping = overrides(self.module, "configure_gradient_clipping", Module)
         self._own_step = overrides(self.module, "optimizer_step", Module)
+        self._all_must_step = self.strategy.needs_every_rank_to_step
         self._needs_closure = needs_closure(self.optimizer)
         self._rounds: list[tuple[Any, int, int | None]] = []  # Kept only for a closure to evaluate again.
         self._index = 0
@@ -60,6 +63,7 @@ class AutomaticUpdates(Updates):
         self._index = index
         output = loss = None
         weight = 0.0
+        lent = lend_batch(self.run, batch) if ragged and self._all_must_step else NO_BATCH
         if batch is not NO_BATCH:
             forward = self.run.alone(self.accelerator.run_step) if ragged else self.accelerator.run_step
             output = forward(self.step, (batch, index)[: self.arity])
@@ -67,17 +71,17 @@ class AutomaticUpdates(Updates):
                 metrics.join_replicas()
             loss = training_loss(output)
         if loss is not None:
-            weight = (
-                (1 if size is None else size) if output is loss else loss_weight(output, 1 if size is None else size)
-            )
+            weight = 1 if size is None else size
+            weight = weight if output is loss else loss_weight(output, weight)
             weight = weight if self._by_weight else float(weight > 0)
-            loss = loss if weight else None  # The mean of no terms is often NaN.
+        if not weight:  # The mean of no terms is often NaN.
+            loss = self._weightless(batch, loss, lent, index) if self._all_must_step else None
         if not self.pending:
             self._begin_window(index)
         if not self._is_settled:
             self._agree_on_unit(weight)
 
-        if loss is not None:
+        if loss is not None and weight:
             metrics.latest_loss = detached = loss.detach()
             self._weight += weight
             if self._needs_closure:
@@ -88,13 +92,27 @@ class AutomaticUpdates(Updates):
                 hooks.before_backward(loss)
         wishes = self.run.wishes() if self.world_size > 1 else ()
         sums = self.accelerator.backward(loss, self.differentiate, (self._weight, *wishes) if closes else None)
-        if loss is not None and hooks.after_backward:
+        if weight and hooks.after_backward:
             hooks.after_backward()
 
         self.pending = 0 if closes else self.pending + 1
         if closes:
             self._total, *self.wishes = sums
         return output
+
+    def _weightless(self, batch: Any, loss: Tensor | None, lent: Any, index: int) -> Tensor | None:
+        """A loss of 0, for a training type whose other ranks cannot get through backward without this one."""
+        if batch is NO_BATCH and lent is NO_BATCH:
+            return None
+        if batch is NO_BATCH:
+            with leaving_no_trace(self.run, lent):
+                loss = training_loss(self.run.alone(self.accelerator.run_step)(self.step, (lent, index)[: self.arity]))
+        if loss is None or not (batch is NO_BATCH or loss.isfinite()):
+            raise ConfigurationError(
+                f"Under strategy={self.strategy.strategy_name!r} a rank cannot skip a batch, because the others need "
+                'its share of the model. Run the model, and return a finite "loss" with "loss_weight": 0.'
+            )
+        return loss * 0
 
     def _begin_window(self, index: int) -> None:
         if self.hooks.before_zero_grad:

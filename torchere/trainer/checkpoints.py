@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchere.checkpoint_format import HEADER, load_weights, with_plain_keys
-from torchere.data.nesting import children, rebuild
+from torchere.data.nesting import children, local_part, rebuild
 from torchere.errors import CheckpointError
 from torchere.hyperparameters import checkpoint_entries
 from torchere.plugins.io.base import Location
@@ -65,10 +65,9 @@ def save(run: Run, path: Location, weights_only: bool, storage_options: Any) -> 
     checkpoint = collect(run, weights_only)
     failure = None
     try:
-        if trainer.is_global_zero:
-            for logger in trainer.loggers:
-                logger.save()  # So that the logs reach as far as the checkpoint does.
-            trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, os.fspath(path), storage_options)
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            logger.save()  # So that the logs reach as far as the checkpoint does.
+        trainer.strategy.save_checkpoint(checkpoint, os.fspath(path), storage_options)
     except Exception as error:
         failure = str(error)
         raise
@@ -83,7 +82,7 @@ def non_finite_weights(module: nn.Module) -> list[str]:
     named = chain(module.named_parameters(), module.named_buffers())
     saved = module.state_dict(keep_vars=True).keys()
     floats: dict[str, Tensor] = {
-        name: tensor.detach()
+        name: local_part(tensor)
         for name, tensor in named
         if name in saved and not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and not tensor.is_meta
     }

@@ -13,6 +13,7 @@ from torchere.data.feeds import NO_BATCH, Feed
 from torchere.data.limits import empty_error
 from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.trainer.metrics import Row
+from torchere.trainer.ragged import leaving_no_trace, lend_batch
 from torchere.trainer.state import VALIDATE, Stage
 
 if TYPE_CHECKING:
@@ -122,8 +123,13 @@ def run_batches(
         done = 0
         with closing(feed.rounds(None if limit < 0 else limit)) as rounds:
             for batch, size, ragged in rounds:
+                lent = lend_batch(run, batch) if ragged and run.trainer.strategy.needs_every_rank_to_step else NO_BATCH
                 if batch is not NO_BATCH:
                     (run.alone(of_loader) if ragged else of_loader)(batch, size, feed.batch_index(done))
+                elif lent is not NO_BATCH:
+                    with leaving_no_trace(run, lent):
+                        lent = run.after_transfer(lent, loader_index) if run.after_transfer else lent
+                        run.alone(run_step)(step, (lent, feed.batch_index(done), loader_index)[:arity])
                 if after_round:
                     after_round(done)
                 done += 1

@@ -51,7 +51,7 @@ def find_checkpoint(run: Run) -> dict[str, Any] | None:
 
 
 def _load(run: Run, path: str, check: bool = True) -> dict[str, Any]:
-    checkpoint = run.trainer.strategy.checkpoint_io.load_checkpoint(path, run.call.weights_only)
+    checkpoint = run.trainer.strategy.load_checkpoint(path, run.call.weights_only)
     check_format(checkpoint, path)
     if check and run.call.stage == TRAIN:
         check_resumable(checkpoint, path)

@@ -66,16 +66,16 @@ class Total:
         if not weight:
             return
         if isinstance(value, Tensor) and not isinstance(self.value, Tensor):
-            # Long epochs outgrow float32, but MPS has nothing wider.
-            value = value.to(torch.float32 if value.is_mps else torch.float64)
+            # Long epochs outgrow float32, but MPS and TPUs have nothing wider.
+            value = value.to(torch.float64 if value.is_cpu or value.is_cuda else torch.float32)
             self.value = None if self.value is None else torch.full_like(value, self.value)
+        factor = weight if self.reduction == "mean" else 1
         if self.value is None:
-            self.value = value * weight if self.reduction == "mean" else value
-        elif self.reduction == "mean":
-            is_tensor = isinstance(value, Tensor)
-            self.value = torch.add(self.value, value, alpha=weight) if is_tensor else self.value + value * weight
-        elif self.reduction == "sum":
-            self.value = self.value + value
+            self.value = value * factor
+        elif self.reduction in ("mean", "sum") and isinstance(self.value, Tensor):
+            self.value.add_(value, alpha=factor)
+        elif self.reduction in ("mean", "sum"):
+            self.value += value * factor
         else:
             so_far = torch.as_tensor(self.value, dtype=getattr(self.value, "dtype", torch.float64))
             self.value = so_far.clamp(max=value) if self.reduction == "min" else so_far.clamp(min=value)

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchere.data.feeds import NO_BATCH
-from torchere.data.metric_objects import metric_states, set_metric_states
-from torchere.errors import ConfigurationError
+from torchere.trainer.ragged import leaving_no_trace, lend_batch
 from torchere.trainer.updates import Updates
 
 if TYPE_CHECKING:
@@ -24,30 +23,24 @@ class ManualUpdates(Updates):
     """Every backward pass averages over the ranks, weighing each by its number of samples.
 
     Only the step knows which passes and optimizer steps it makes. So a rank without a batch runs it on
-    its previous one, with weight 0.
+    a borrowed one, with weight 0.
     """
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._previous: Any = NO_BATCH
         self._weight = 1.0
         self._ragged = False
         self._guard = ExitStack()
 
     def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:
         self._ragged = ragged
-        if ragged and self.strategy.agree([batch is NO_BATCH and self._previous is NO_BATCH])[0]:
-            raise ConfigurationError(
-                "With manual optimisation every rank needs at least one batch, and one has none. "
-                "Use fewer devices or a smaller batch size."
-            )
+        lent = lend_batch(self.run, batch) if ragged else None
         if batch is NO_BATCH:
-            with self._leaving_no_trace():
-                output = self._run_step(self._previous, index, 0)
+            with leaving_no_trace(self.run, lent):
+                output = self._run_step(lent, index, 0)
         else:
             by_size = size is not None and self.trainer.loss_weighting != "equal"
             output = self._run_step(batch, index, size if by_size else 1)
-            self._previous = batch if self.world_size > 1 else NO_BATCH
         self.precision.update_scale()  # Not after each step: other optimizers' gradients carry the same scale.
         self.trainer.progress.updates += 1
         self.wishes = self.strategy.agree(self.run.wishes())
@@ -59,16 +52,6 @@ class ManualUpdates(Updates):
             if self._ragged:
                 self._guard.enter_context(self.strategy.ragged_round())
             return self.accelerator.run_step(self.step, (batch, index)[: self.arity])
-
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        metrics = self.trainer.metrics
-        states, latest = metric_states(self.module), metrics.latest()
-        with self.accelerator.isolated_random_state(), metrics.collecting(training=True, writes=False):
-            metrics.batch = (self._previous, None, None)
-            yield
-        set_metric_states(self.module, states)
-        metrics.set_latest(latest)
 
     @contextmanager
     def _on_all_ranks(self) -> Iterator[None]:

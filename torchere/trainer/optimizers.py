@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -89,6 +90,10 @@ def _config(given: Any, optimizers: list[Optimizer], automatic: bool) -> Schedul
 def bind(configs: list[SchedulerConfig], built: list[Optimizer], final: list[Optimizer]) -> None:
     """Point each scheduler at the optimizer that has taken the place of the one it was built on."""
     replacements = {id(old): new for old, new in zip(built, final, strict=True) if old is not new}
+    for optimizer in final if configs else ():
+        if not hasattr(optimizer.step, "_wrapped_by_lr_sched"):  # Or schedulers warn that they cannot see it step.
+            vars(optimizer).update(step=partial(optimizer.step), _opt_called=True)
+            vars(optimizer.step)["_wrapped_by_lr_sched"] = True
     waiting = [config.scheduler for config in configs]
     while waiting:
         scheduler = waiting.pop()

@@ -23,7 +23,7 @@ from torchere.module import Module
 from torchere.plugins.io.base import Location
 from torchere.seed import host_random_state, set_host_random_state
 from torchere.strategies import Step
-from torchere.trainer import checkpoints, optimizers
+from torchere.trainer import arguments, checkpoints, optimizers
 from torchere.trainer.evaluation import evaluate
 from torchere.trainer.finding import find_checkpoint
 from torchere.trainer.hook_table import Hooks
@@ -132,6 +132,8 @@ class Run:
         def build_optimizers() -> list[Optimizer]:
             returned = self.module.configure_optimizers()
             built[:], trainer.lr_scheduler_configs = optimizers.parse(returned, self.module.automatic_optimization)
+            for optimizer in filter(optimizers.needs_closure, built):
+                arguments.check_closure(trainer, optimizer)
             return list(built)
 
         trainer.optimizers = trainer.accelerator.setup(self.module, build_optimizers)

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchere.accelerators import Accelerator
-from torchere.accelerators.selection import Devices, select
+from torchere.accelerators.selection import Devices, select, with_amp_backend
 from torchere.callbacks import Callback
 from torchere.console import print_table, printable
 from torchere.data.fetcher import check_depth
@@ -45,6 +45,8 @@ class Trainer(TrainerViews):
         devices: Devices = "auto",
         num_nodes: int | None = None,
         precision: str | int | PrecisionPlugin | None = None,
+        amp_backend: str = "native",
+        amp_level: str | None = None,
         plugins: Any = None,
         sync_batchnorm: bool = False,
         logger: Logger | Sequence[Logger] | bool | None = None,
@@ -80,6 +82,7 @@ class Trainer(TrainerViews):
         default_root_dir: Location | None = None,
     ) -> None:
         count, batches = arguments.count, arguments.batches
+        precision = with_amp_backend(precision, amp_backend, amp_level)
         self.accelerator, choices = select(
             accelerator, strategy, precision, plugins, devices, count("num_nodes", num_nodes, 1)
         )

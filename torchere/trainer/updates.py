@@ -13,7 +13,6 @@ from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.arguments import check_clipping
-from torchere.trainer.optimizers import needs_closure
 from torchere.trainer.schedulers import Schedulers
 from torchere.trainer.state import TRAIN
 
@@ -65,15 +64,6 @@ class Updates(ABC):
         self.managed = [ManagedOptimizer(optimizer, self.step_optimizer) for optimizer in trainer.optimizers]
         self.has_own_backward = overrides(run.module, "backward", Module)
         self.differentiate = run.module.backward if self.has_own_backward else torch.Tensor.backward
-        for optimizer in filter(needs_closure, trainer.optimizers):
-            self.check_closure(optimizer)
-
-    def check_closure(self, optimizer: Optimizer) -> None:
-        if self.precision.scales_loss:
-            raise ConfigurationError(
-                f"{type(optimizer).__name__} evaluates a closure inside its step, which the loss scaling of "
-                f'precision={self.precision.precision!r} cannot follow. Use precision="bf16-mixed" or "32-true".'
-            )
 
     @abstractmethod
     def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:

@@ -1,7 +1,7 @@
 """What a precision plugin does. The base class itself is plain float32."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -27,6 +27,8 @@ class PrecisionPlugin:
     """What the forward pass computes in. The accelerator refuses a type that its devices lack."""
     scales_loss: bool = False
     """Whether gradients are scaled, and a step is skipped when they overflow."""
+    needs_originals: ClassVar[bool] = False
+    """Whether it patches module and optimizers, and so needs a training type that ``runs_originals``."""
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
@@ -84,6 +86,10 @@ class PrecisionPlugin:
         for group in optimizer.param_groups:
             yield from group["params"]
 
+    def gradients(self, optimizer: Optimizer) -> list[Tensor]:
+        """What has been accumulated for the optimizer so far, scaled or not."""
+        return [parameter.grad for parameter in self.main_params(optimizer) if parameter.grad is not None]
+
     def optimizer_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool:
         """Call ``step``, or skip it. Return whether it was called."""
         step()
@@ -107,3 +113,10 @@ class MixedPrecisionPlugin(PrecisionPlugin):
 
     precision = "16-mixed"
     dtype = torch.float16
+
+
+@contextmanager
+def outside_autocast(device_type: str) -> Iterator[None]:
+    with torch.autocast(device_type, enabled=False):
+        yield
+    torch.clear_autocast_cache()  # Or the next forward pass would use casts of the old weights.

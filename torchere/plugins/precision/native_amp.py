@@ -1,7 +1,7 @@
 """torch's own automatic mixed precision."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from torchere.errors import ConfigurationError
-from torchere.plugins.precision.base import MixedPrecisionPlugin
+from torchere.plugins.precision.base import MixedPrecisionPlugin, outside_autocast
 from torchere.registry import Registry
 
 _DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
@@ -97,11 +97,8 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
     def forward_context(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device_type, self.dtype)
 
-    @contextmanager
-    def outside_forward(self) -> Iterator[None]:
-        with torch.autocast(self._device_type, enabled=False):
-            yield
-        torch.clear_autocast_cache()  # Or the next forward pass would use casts of the old weights.
+    def outside_forward(self) -> AbstractContextManager[Any]:
+        return outside_autocast(self._device_type)
 
     def backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         scaler = self.scaler
@@ -109,7 +106,7 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
 
     def unscale(self, optimizer: Optimizer) -> None:
         scaler = self.scaler
-        if scaler and optimizer not in self._unscaled and self._gradients(optimizer):
+        if scaler and optimizer not in self._unscaled and self.gradients(optimizer):
             scaler.scale(torch.zeros((), device=self._device_type))  # A rank may not have scaled a loss yet.
             self._unscaled[optimizer] = _Step(optimizer)
             scaler.unscale_(self._unscaled[optimizer])  # type: ignore[arg-type]
@@ -132,16 +129,13 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
             return
         done = {optimizer for optimizer, _ in self._finished} | set(self._unscaled)
         # An optimizer that is still accumulating holds gradients at the old scale.
-        waiting = [grad for other in self._optimizers if other not in done for grad in self._gradients(other)]
+        waiting = [grad for other in self._optimizers if other not in done for grad in self.gradients(other)]
         before = scaler.get_scale() if waiting else None
         scaler.update()
         if before and (change := scaler.get_scale() / before) != 1:
             torch._foreach_mul_(waiting, change)
         self._finished.clear()
         self._unscaled.clear()
-
-    def _gradients(self, optimizer: Optimizer) -> list[Tensor]:
-        return [p.grad for p in self.main_params(optimizer) if p.grad is not None]
 
     def state_dict(self) -> dict[str, Any]:
         return self.scaler.state_dict() if self.scaler else {}

@@ -1,0 +1,232 @@
+"""Sharded parameters, on torch's FSDP2."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint as recomputing
+
+from torchere.data.nesting import is_sharded, map_tensors
+from torchere.errors import ConfigurationError, RankError
+from torchere.plugins.io import shards
+from torchere.registry import Registry
+from torchere.strategies import collectives, process_group
+from torchere.strategies.base import SHARDED_ROOT, Backward, Step
+from torchere.strategies.distributed import RAGGED_COLLECTIVE, DistributedStrategy
+from torchere.strategies.fsdp_units import Policy, chosen_by, units_of
+from torchere.strategies.graphs import fingerprint, leaves_of
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class FSDPStrategy(DistributedStrategy):
+    """Each rank has only its share of the parameters, gradients and optimizer state.
+
+    The submodules of ``auto_wrap_policy`` are gathered one at a time, and the rest for the whole of a step. Those of
+    ``activation_checkpointing_policy`` compute their activations again in backward. ``cpu_offload`` keeps the shares
+    on the host. With ``state_dict_type="sharded"`` each rank writes its own. Other keywords go to
+    ``DistributedStrategy``, and ``shard_options`` to torch's ``fully_shard``.
+
+    The module stays sharded after the run.
+    """
+
+    strategy_name = "fsdp"
+    runs_originals = False
+    supports_manual_optimization = False
+    supports_closures = False
+    can_hand_over = False
+
+    def __init__(
+        self,
+        *,
+        auto_wrap_policy: Policy | None = None,
+        activation_checkpointing_policy: Policy | None = None,
+        cpu_offload: bool = False,
+        state_dict_type: str = "full",
+        shard_options: dict[str, Any] | None = None,
+        **distributed_options: Any,
+    ) -> None:
+        super().__init__(**distributed_options)
+        if state_dict_type not in ("full", "sharded"):
+            raise ConfigurationError(f'state_dict_type={state_dict_type!r}: choose "full" or "sharded".')
+        self.auto_wrap_policy = auto_wrap_policy
+        self.activation_checkpointing_policy = activation_checkpointing_policy
+        self.cpu_offload = cpu_offload
+        self.state_dict_type = state_dict_type
+        self.shard_options = shard_options or {}
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("fsdp", cls)
+        registry.register("fsdp_cpu_offload", cls, "fsdp, with the shares kept on the host", cpu_offload=True)
+
+    @property
+    def needs_every_rank_to_step(self) -> bool:
+        return self.world_size > 1
+
+    @property
+    def _mesh(self) -> Any:
+        return process_group.sharding_mesh(self.root_device, self.process_group_backend or "gloo", self.timeout)
+
+    # Set-up
+
+    def check_module(self, module: nn.Module) -> None:
+        """One that an earlier run has sharded is welcome."""
+
+    def model_to_device(self) -> None:
+        """The module may not fit. ``shard`` moves it, a part at a time."""
+
+    def shard(self, layer: M) -> M:
+        from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
+
+        if not isinstance(layer, FSDPModule):
+            whole = [tensor for tensor in chain(layer.parameters(), layer.buffers()) if not is_sharded(tensor)]
+            for tensor in whole:
+                tensor.data = tensor.data.to(self.root_device)
+            collectives.copy_from(0, whole)
+            offload: Any = {"offload_policy": CPUOffloadPolicy(self.root_device.type == "cuda")}
+            fully_shard(layer, mesh=self._mesh, **(offload if self.cpu_offload else {}) | self.shard_options)
+        return layer
+
+    def shard_parameters(self) -> None:
+        if SHARDED_ROOT not in vars(self.module):
+            for layer in self._layers("activation_checkpointing_policy"):
+                layer.forward = partial(recomputing, layer.forward, use_reentrant=False)
+            self._layers("auto_wrap_policy")
+            for unit in units_of(self.module, self.auto_wrap_policy):
+                self.shard(unit)
+            vars(self.module)[SHARDED_ROOT] = self.shard(_Root(self.module))
+        self.model = self._root = vars(self.module)[SHARDED_ROOT]
+
+    def _layers(self, argument: str) -> list[nn.Module]:
+        policy = getattr(self, argument)
+        layers = chosen_by(policy or (), self.module)
+        if policy and not layers:
+            raise ConfigurationError(
+                f"{argument}={policy!r} matches no submodule of {type(self.module).__name__}. "
+                "Name the class of the model's blocks."
+            )
+        return layers
+
+    def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
+        super().copy_module_state(src, parameters=False)
+
+    # One update
+
+    def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        output = self._root(partial(super().run_step, step, args))
+        if not torch.is_grad_enabled():
+            self._root.reshard()
+        return output
+
+    def ragged_round(self) -> AbstractContextManager[None]:
+        return collectives.refused(RAGGED_COLLECTIVE, except_on=self._mesh.get_group())
+
+    def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
+        """Gradients are shared out after every backward pass: keeping them until the last would take them whole."""
+        self.synchronize(loss, backward, ())
+
+    def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
+        mine = fingerprint(
+            [] if loss is None else [leaf.shape for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
+        )
+        *sums, checksums, squares = self.agree([*votes, *mine])
+        if (checksums, squares) != (mine[0] * self.world_size, mine[1] * self.world_size):
+            raise RankError(
+                f"The ranks' losses depend on different parameters, which strategy={self.strategy_name!r} cannot "
+                'average. Use each in every step, or use strategy="ddp_sharded".'
+            )
+        if loss is not None:
+            backward(loss)
+        self._root.reshard()
+        self.copy_module_state()
+        return sums
+
+    # Checkpoints
+
+    def module_state(self) -> dict[str, Any]:
+        return self._gathered(super().module_state())
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self._gathered(optimizer.state_dict())
+
+    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
+        """One tensor at a time, and only rank 0 keeps them."""
+
+        def whole(tensor: Any) -> Any:
+            if not is_sharded(tensor):
+                return tensor
+            gathered = tensor.to(self.root_device).full_tensor()
+            return gathered.to("cpu" if self.is_global_zero else "meta", copy=True)
+
+        return state if self.state_dict_type == "sharded" else map_tensors(state, whole)
+
+    def load_module_state(self, state: dict[str, Any], strict: bool = True) -> None:
+        own = self.module.state_dict()
+        for name in state.keys() & own.keys():
+            state[name] = self._share_of(state[name], like=own[name])
+        super().load_module_state(state, strict)
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
+        parameters = dict(pair for saved, own in groups for pair in zip(saved["params"], own["params"], strict=True))
+        shares = {i: map_tensors(s, partial(self._share_of, like=parameters[i])) for i, s in state["state"].items()}
+        optimizer.load_state_dict(state | {"state": shares})
+
+    def _share_of(self, tensor: Any, like: Any) -> Any:
+        from torch.distributed.tensor import distribute_tensor
+
+        if not is_sharded(like) or is_sharded(tensor) or tensor.shape != like.shape:
+            return tensor
+        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).to(like.device)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:
+        if self.state_dict_type == "full":
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        folder = self.broadcast(shards.new_folder(path))
+        rest = shards.write(checkpoint, folder, process_group.host_group())
+        super().save_checkpoint(rest, path, storage_options)  # This file is what makes the new shards count.
+        if self.is_global_zero:
+            self.checkpoint_io.teardown()
+            shards.remove(path, keep=folder)
+        return None
+
+    def remove_checkpoint(self, path: str) -> None:
+        super().remove_checkpoint(path)
+        if self.is_global_zero and self.state_dict_type == "sharded":
+            shards.remove(path)
+
+    def load_checkpoint(self, path: str, weights_only: bool | None = None) -> dict[str, Any]:
+        from torch.distributed.tensor import Shard, empty
+
+        def allocate(like: Tensor) -> Tensor:
+            return empty(like.shape, dtype=like.dtype, device_mesh=self._mesh, placements=[Shard(0)])
+
+        return shards.read(self.checkpoint_io.load_checkpoint(path, weights_only), path, allocate)
+
+    def teardown(self) -> None:
+        """The shares stay where they are, ready for the next run."""
+        if root := vars(self).pop("_root", None):
+            if root.has_run and hasattr(root, "reset_iter_state"):  # After an exception. Older torch lacks it.
+                root.reset_iter_state()
+            for part in root.modules():
+                getattr(part, "reshard", lambda: None)()
+        self.release_module(to_host=False)
+
+
+class _Root(nn.Module):
+    """What FSDP takes for the model. Its forward pass is a whole step, whichever methods that calls."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.has_run = False
+
+    def forward(self, step: Callable[[], Any]) -> Any:
+        self.has_run = True
+        return step()

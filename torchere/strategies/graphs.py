@@ -1,0 +1,25 @@
+"""What a backward pass is going to reach."""
+
+import zlib
+from typing import Any
+
+from torch import Tensor
+
+
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that will get a gradient, in an order that depends only on the shape of the graph."""
+    seen: set[Any] = set()
+    leaves, waiting = [], [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(child for child, _ in node.next_functions)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+    return leaves
+
+
+def fingerprint(value: Any) -> tuple[int, int]:
+    """A checksum and its square. Summed over W ranks, both are W times a rank's own only if all had the same."""
+    checksum = zlib.crc32(repr(value).encode()) % 2**19  # The sum of its squares stays exact in float64.
+    return checksum, checksum * checksum

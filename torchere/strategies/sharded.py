@@ -1,0 +1,106 @@
+"""Sharded optimizer state and gradients, on fairscale."""
+
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchere.errors import ConfigurationError
+from torchere.strategies import collectives
+from torchere.strategies.base import Backward
+from torchere.strategies.graphs import fingerprint, leaves_of
+from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
+
+
+class DDPShardedStrategy(OptimizerShardingStrategy):
+    """Each rank has the whole model, and only its share of the gradients and of the optimizer's state."""
+
+    strategy_name = "ddp_sharded"
+    supports_manual_optimization = False  # A second backward pass would average the first one's gradients again.
+
+    def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:
+        if not find_spec("fairscale"):
+            raise ConfigurationError(
+                f"strategy={self.strategy_name!r} needs fairscale. Run pip install 'torchere[fairscale]', or use "
+                'strategy="ddp_zero1" or "fsdp", which need only torch.'
+            )
+        super().assign_devices(devices, num_nodes)
+
+    def sharded_optimizer(self, groups: list[dict[str, Any]], make_local: Callable[..., Optimizer]) -> Any:
+        from fairscale.optim import OSS
+
+        return OSS(groups, make_local)
+
+    def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        from fairscale.nn import ShardedDataParallel
+
+        (optimizer,) = optimizers
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if len({parameter.dtype for parameter in self._parameters if parameter.requires_grad}) > 1:
+            raise ConfigurationError(
+                f"strategy={self.strategy_name!r} needs all trained parameters in one dtype. Convert them, "
+                'or use strategy="ddp".'
+            )
+        sharded: Any = self.shard_optimizer(optimizer)
+        self._own = {parameter for group in sharded.optim.param_groups for parameter in group["params"]}
+        gate = nn.Identity()  # As in ddp, only the loss passes through the wrapper.
+        gate.module = self.module
+        # With buckets, optimizer.zero_grad() would cut the gradients loose from them, and train silently wrong.
+        self.model = self._wrapper = ShardedDataParallel(
+            gate, sharded, broadcast_buffers=False, sync_models_at_startup=False, reduce_buffer_size=0
+        )
+        return [sharded]
+
+    def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
+        """fairscale sends each gradient as it appears, which is safe only if all appear, in one order on all ranks."""
+        trained = {parameter: index for index, parameter in enumerate(self._parameters) if parameter.requires_grad}
+        order = [] if loss is None else [trained[leaf] for leaf in leaves_of(loss) if leaf in trained]
+        mine = fingerprint(order)
+        *sums, checksums, squares = self.agree([*votes, *mine])
+        all_alike = (checksums, squares) == (mine[0] * self.world_size, mine[1] * self.world_size)
+        if loss is not None and all_alike and len(order) == len(trained):
+            backward(self._wrapper(loss))
+        else:
+            self.accumulate(loss, backward)
+            self._send_all(list(trained))
+        self.copy_module_state(parameters=False)
+        return sums
+
+    def _send_all(self, trained: list[Tensor]) -> None:
+        has_gradient = torch.tensor([parameter.grad is not None for parameter in trained], device=self.root_device)
+        is_used = collectives.reduce(has_gradient.int(), "max", None).tolist()
+        for parameter in trained:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        self._wrapper(None)
+        self._wrapper.reduce()
+        for parameter, used in zip(trained, is_used, strict=True):
+            parameter.grad = parameter.grad if used else None
+
+    def agree_on_overflow(self, parameters: Iterable[Tensor]) -> None:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        overflows = bool(gradients) and not nn.utils.get_total_norm(gradients, float("inf")).isfinite()
+        any_overflows, any_has_gradients = self.agree([overflows, bool(gradients)])
+        if any_has_gradients and not gradients:  # The scaler must have something to look at, on every rank.
+            others = next(parameter for parameter in self._parameters if parameter not in self._own)
+            gradients = [torch.zeros_like(others)]
+            others.grad = gradients[0]
+        if any_overflows:
+            gradients[0].fill_(torch.inf)
+
+    def clip_grad_norm(self, optimizer: Optimizer, parameters: Iterable[Tensor], max_norm: float) -> None:
+        # OSS.clip_grad_norm would remember which parameters had a gradient in the first update.
+        own = [parameter for parameter in parameters if parameter.grad is not None]
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in own])  # type: ignore[misc]
+        total = collectives.reduce(norm.to(self.root_device, torch.float64).square(), "sum", None).sqrt()
+        nn.utils.clip_grads_with_norm_(own, max_norm, total)
+
+    def teardown(self) -> None:
+        if wrapper := vars(self).pop("_wrapper", None):
+            wrapper.training = False  # In which state it removes its hooks.
+            wrapper._setup_backward_hooks()
+            for parameter in self._parameters:
+                parameter.data = parameter.data.clone()  # Out of fairscale's flat buffer.
+        super().teardown()
