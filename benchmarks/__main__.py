@@ -6,9 +6,9 @@ import platform
 
 import torch
 
-from benchmarks import data_path
+from benchmarks import data_path, memory
 
-ON_CPU = [data_path.slow_loading]
+ON_CPU = [data_path.slow_loading, memory.memory_per_rank]
 ON_GPU = [data_path.slow_copying]
 
 

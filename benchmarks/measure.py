@@ -2,7 +2,11 @@
 
 import gc
 import io
+import json
+import os
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
@@ -43,6 +47,16 @@ def interleaved(rivals: Mapping[str, Callable[[], float]], rounds: int) -> dict[
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                 results[name].append(rival())
     return {name: statistics.median(values[1:]) for name, values in results.items()}
+
+
+def run_module(name: str, *arguments: Any, **variables: str) -> Any:
+    """Run a module in a process of its own, and return the JSON on its last line."""
+    command = [sys.executable, "-m", name, *map(str, arguments)]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    done = subprocess.run(command, env=os.environ | loopback | variables, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{name} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def listing(seconds: Mapping[str, float], unit: str = "ms") -> str:

@@ -75,7 +75,7 @@ def test_ranks_equal_one_process_at_the_global_batch(world):
         samples, size, accumulate = choose(1, 50), choose(1, 5), choose(1, 3)
         strategy = [DDPStrategy(), DDPStrategy(find_unused_parameters=True), AllReduce()][trial % 3]
         if trial % 4 == 3:
-            strategy = DDPStrategy(gradient_as_bucket_view=True, static_graph=trial > 4)
+            strategy = DDPStrategy(gradient_as_bucket_view=False, static_graph=trial > 4)
         torch.manual_seed(trial)
         expected = plain_loop(loader(size * accumulate * world, samples, shuffle=True), 2, optimizer=adam, clip=0.5)
         torch.manual_seed(trial)

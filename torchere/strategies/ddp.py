@@ -71,7 +71,8 @@ class DDPStrategy(DistributedStrategy):
                 raise ConfigurationError(f"{type(self).__name__} does not take {name}. {advice}")
         if ddp_comm_hook is None and (ddp_comm_wrapper or ddp_comm_state is not None):
             raise ConfigurationError("ddp_comm_wrapper and ddp_comm_state need a ddp_comm_hook.")
-        self.ddp_kwargs = ddp_kwargs
+        # Without views, DDP would keep every gradient twice.
+        self.ddp_kwargs: dict[str, Any] = {"gradient_as_bucket_view": True} | ddp_kwargs
         self.ddp_comm_state = ddp_comm_state
         self.ddp_comm_hook = ddp_comm_hook
         self.ddp_comm_wrapper = ddp_comm_wrapper

@@ -4,8 +4,12 @@ Gradients and users' tensors travel on the default group. Everything else goes t
 on the CPU, so that agreeing on a number never waits for a GPU.
 """
 
+import atexit
 import os
+import signal
 import socket
+import sys
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -43,6 +47,7 @@ def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> N
         _groups.update(default=dist.group.WORLD, host=dist.new_group(backend="gloo", timeout=timeout))
     if starts_group:
         _share_threads()
+        atexit.register(_leave_at_exit)
 
 
 def has_joined() -> bool:
@@ -55,6 +60,15 @@ def leave() -> None:
     _groups.update(dict.fromkeys(_groups))
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _leave_at_exit() -> None:
+    """A gloo thread that still holds a tensor when Python shuts down aborts the process."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(4 if hasattr(sys, "last_value") else 0)  # After a failure, NCCL may wait for ever for the others.
+    leave()
+    signal.alarm(0)
+    time.sleep(0.05)  # For the threads of a group that something else keeps alive.
 
 
 def _share_threads() -> None:

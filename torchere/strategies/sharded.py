@@ -14,6 +14,8 @@ from torchere.strategies.base import Backward
 from torchere.strategies.graphs import fingerprint, leaves_of
 from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
 
+_GRADIENTS_UNDER_WAY = 6
+
 
 class DDPShardedStrategy(OptimizerShardingStrategy):
     """Each rank has the whole model, and only its share of the gradients and of the optimizer's state."""
@@ -52,7 +54,15 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
         self.model = self._wrapper = ShardedDataParallel(
             gate, sharded, broadcast_buffers=False, sync_models_at_startup=False, reduce_buffer_size=0
         )
+        self._wrapper._try_consume_work_handle = self._wait_for_earlier_gradients
         return [sharded]
+
+    def _wait_for_earlier_gradients(self) -> None:
+        """fairscale never waits, so where backward outruns the network, a rank would hold all gradients after all."""
+        while len(self._wrapper._work_handles) > _GRADIENTS_UNDER_WAY:
+            sending = self._wrapper._work_handles.popleft()
+            sending.handle.wait()
+            sending.callback()
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
         """fairscale sends each gradient as it appears, which is safe only if all appear, in one order on all ranks."""

@@ -1,6 +1,6 @@
 """XLA devices, through torch_xla."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -78,8 +78,13 @@ class XLAStrategy(ParallelStrategy):
         return output
 
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
-        super().accumulate(loss, backward)
+        self.synchronize(loss, backward, ())
         _run_recorded()
+
+    def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
+        # autograd has no thread for XLA if the program ran any backward pass before XLA was started.
+        with torch.autograd.set_multithreading_enabled(False):
+            return super().synchronize(loss, backward, votes)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         result = super().optimizer_step(optimizer, closure, **kwargs)

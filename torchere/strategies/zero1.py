@@ -25,5 +25,4 @@ class ZeroRedundancyStrategy(OptimizerShardingStrategy, DDPStrategy):
         return ZeroRedundancyOptimizer(groups, make_local)  # type: ignore[arg-type]
 
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
-        self.ddp_kwargs.setdefault("gradient_as_bucket_view", True)  # Or DDP would keep every gradient twice.
         return super().wrap([self.shard_optimizer(optimizer) for optimizer in optimizers])

@@ -1,6 +1,7 @@
 """NVIDIA Apex's automatic mixed precision."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -69,8 +70,14 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
             self.amp.load_state_dict(self._state_after_run["scalers"])
         for optimizer in optimizers:
             optimizer.zero_grad()  # On which Apex makes the master weights.
+            vars(optimizer)["zero_grad"] = partial(self._zero_grad, optimizer)
         self._on_load = module.register_load_state_dict_post_hook(self._take_up_loaded_weights)
         return optimizers
+
+    def _zero_grad(self, optimizer: Optimizer, set_to_none: bool = True) -> None:
+        """Apex's own takes no argument, and fails on gradients that are views of DDP's buckets."""
+        for tensor in (*self._weights[optimizer], *self.main_params(optimizer)):
+            tensor.grad = None
 
     def _masters(self) -> Iterator[tuple[Tensor, Tensor]]:
         for optimizer, weights in self._weights.items():
