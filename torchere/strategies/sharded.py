@@ -55,6 +55,7 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
             gate, sharded, broadcast_buffers=False, sync_models_at_startup=False, reduce_buffer_size=0
         )
         self._wrapper._try_consume_work_handle = self._wait_for_earlier_gradients
+        self._wrapper.refresh_trainable()  # It copies all weights, which in the first step would be held twice.
         return [sharded]
 
     def _wait_for_earlier_gradients(self) -> None:
