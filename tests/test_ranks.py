@@ -178,7 +178,7 @@ def test_metrics_are_reduced_by_name(world):
             self.log("local", rank())
             return super().training_step(batch, batch_idx)
 
-    run = fit(Model(), numbers([1, 1]), logger=True, log_every_n_steps=1)
+    run = fit(Model(), numbers([1, 1]), logger=pl.loggers.CSVLogger("."), log_every_n_steps=1)
     expected = {"a": 2, "b": 20, "c": 7, "own": 1, "sum": 3, "synced": 0.5, "local": rank()}
     assert {name: value.item() for name, value in run.logged_metrics.items()} == expected
     assert Path(run.log_dir, "metrics.csv").read_text().splitlines()[:2] == [

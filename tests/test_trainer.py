@@ -39,8 +39,14 @@ def test_the_order_of_hooks():
         *(*transfer, *both("on_train_batch_start"), "training_step"),
         *both("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
         *(*both("on_train_batch_end"), "callback on_train_round_end"),
-        *("on_validation_model_eval", *both("on_validation_start", "on_validation_epoch_start"), *transfer),
+        *(
+            "on_validation_model_zero_grad",
+            "on_validation_model_eval",
+            *both("on_validation_start", "on_validation_epoch_start"),
+            *transfer,
+        ),
         *both("on_validation_batch_start", "on_validation_batch_end", "on_validation_epoch_end", "on_validation_end"),
+        "on_validation_model_train",
         *both("on_train_epoch_end", "on_train_end", "on_fit_end", "teardown"),
     ]
 

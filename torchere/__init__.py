@@ -1,6 +1,6 @@
 """A PyTorch training framework that gives the same answer on any strategy."""
 
-from torchere import accelerators, callbacks, data, loggers, plugins, strategies
+from torchere import accelerators, callbacks, data, loggers, plugins, profilers, strategies, utilities
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback
 from torchere.datamodule import DataModule
@@ -37,7 +37,9 @@ __all__ = [
     "data",
     "loggers",
     "plugins",
+    "profilers",
     "rank_zero_only",
     "seed_everything",
     "strategies",
+    "utilities",
 ]

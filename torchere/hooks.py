@@ -121,6 +121,15 @@ class ModuleHooks:
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None: ...
 
+    def on_validation_model_zero_grad(self) -> None:
+        """Called before validation within ``fit``, unless gradients are being accumulated."""
+
+    def on_validation_model_train(self) -> None:
+        """Called after validation, in place of restoring each submodule's mode."""
+
+    def on_test_model_train(self) -> None:
+        """Called after a test, in place of restoring each submodule's mode."""
+
     def on_validation_model_eval(self) -> None:
         """Called in place of ``self.eval()``. Each submodule's mode is restored afterwards."""
         self.eval()  # type: ignore[attr-defined]

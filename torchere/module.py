@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from torchere.hooks import DataHooks, ModuleHooks
 from torchere.hyperparameters import HyperparametersMixin, construct
 from torchere.plugins.io import TorchCheckpointIO, shards
 from torchere.plugins.io.base import Location
+from torchere.unsupported import refuse
 
 if TYPE_CHECKING:
     from torchere.callbacks import Callback
@@ -28,15 +29,27 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound="Module")
 L = TypeVar("L", bound=nn.Module)
 
+# torch.compiler.disable would import the compiler at once.
+never_compiled = torch._compile._disable_dynamo
+
 
 class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     """An ``nn.Module`` that says what one step of training, validation, testing and prediction is."""
 
+    # TorchScript would try to compile these.
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        *("trainer", "device", "dtype", "on_gpu", "current_epoch", "global_step", "global_rank", "local_rank"),
+        *("logger", "loggers", "hparams", "hparams_initial"),
+    ]
+
     automatic_optimization = True
     """False leaves ``manual_backward``, ``step`` and ``zero_grad`` to ``training_step``."""
     strict_loading = True
+    example_input_array: Any = None
+    """An input for ``forward``, for the model summary and for TensorBoard's graph."""
 
     _trainer: Trainer | None = None
+    _compiled_logs: list[Any] | None = None
 
     # What a subclass defines
 
@@ -114,6 +127,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         return next(floats, torch.get_default_dtype())
 
     @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
     def current_epoch(self) -> int:
         return self._trainer.current_epoch if self._trainer else 0
 
@@ -151,21 +168,30 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         on_step: bool | None = None,
         on_epoch: bool | None = None,
         reduce_fx: Any = "mean",
+        enable_graph: bool = False,
         sync_dist: bool = False,
+        sync_dist_group: Any = None,
         add_dataloader_idx: bool = True,
         batch_size: int | None = None,
+        metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
         """Record a number, a one-element tensor or a torchmetrics object. It never waits for the device.
 
         Training steps log ``on_step`` by default, and everything else ``on_epoch``. An epoch's value is reduced
         over all ranks, weighing each step by ``batch_size``. Step values are reduced only with ``sync_dist``.
+        ``metric_attribute`` is never needed: a metric is found wherever it is in the module.
         """
-        if self._trainer is None:
-            warn("self.log() records nothing here, because no Trainer is running this module.")
-            return
+        if enable_graph or sync_dist_group is not None:
+            refuse("enable_graph or sync_dist_group in self.log", "Keep the tensor, or reduce it, yourself.")
         options = (prog_bar, logger is not False, on_step, on_epoch, reduce_fx, sync_dist, rank_zero_only)
-        self._trainer.metrics.log(name, value, options, batch_size, add_dataloader_idx)
+        if self._compiled_logs is not None and torch.compiler.is_compiling():
+            value = value.detach() if isinstance(value, Tensor) else value
+            self._compiled_logs.append((name, value, options, batch_size, add_dataloader_idx))
+        elif self._trainer is not None:
+            self._trainer.metrics.log(name, value, options, batch_size, add_dataloader_idx)
+        else:
+            warn("self.log() records nothing here, because no Trainer is running this module.")
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         """``log`` each item, with the same options. A torchmetrics ``MetricCollection`` will do."""
@@ -173,6 +199,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         for name, value in dictionary.items(**({"copy_state": False} if is_collection else {})):
             self.log(name, value, *args, **kwargs)
 
+    @never_compiled
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Every rank's version of each tensor or number in ``data``. See the training type's ``all_gather``."""
         return self.trainer.strategy.all_gather(_as_tensors(data, self.device), group, sync_grads)
@@ -183,19 +210,23 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     # Manual optimisation
 
+    @never_compiled
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list if there are several. Their ``step`` minds precision and strategy."""
         optimizers = self.trainer.updates.managed if use_pl_optimizer else self.trainer.optimizers
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
+    @never_compiled
     def lr_schedulers(self) -> Any:
         """The scheduler, a list if there are several, or None."""
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         return schedulers[0] if len(schedulers) == 1 else schedulers or None
 
+    @never_compiled
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self.trainer.updates.manual_backward(loss, *args, **kwargs)
 
+    @never_compiled
     def clip_gradients(
         self,
         optimizer: Any,
@@ -205,6 +236,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         """Clip the true gradients, by ``"norm"`` or by ``"value"``. What is left out is the Trainer's setting."""
         self.trainer.updates.clip(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
+    @never_compiled
     def toggle_optimizer(self, optimizer: Any) -> None:
         """Freeze the parameters of all other optimizers, until ``untoggle_optimizer``."""
         own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
@@ -214,6 +246,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
             parameter.requires_grad_(False)
         vars(self).setdefault("_toggled_off", []).extend(frozen)
 
+    @never_compiled
     def untoggle_optimizer(self, optimizer: Any) -> None:
         for parameter in vars(self).pop("_toggled_off", ()):
             parameter.requires_grad_(True)
@@ -239,6 +272,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         cls: type[M],
         checkpoint_path: Location,
         map_location: torch.device | str | None = None,
+        hparams_file: None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
         **kwargs: Any,
@@ -247,6 +281,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
         ``kwargs`` replace or add to the saved hyperparameters. ``weights_only=False`` lets the file run code.
         """
+        if hparams_file is not None:
+            refuse("hparams_file", "Pass its contents as keywords: **yaml.safe_load(file).")
         checkpoint = shards.read(TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only), checkpoint_path)
         check_format(checkpoint, checkpoint_path)
         module = construct(cls, checkpoint, kwargs)
@@ -260,6 +296,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         """A copy or a pickle leaves the Trainer behind."""
         state: dict[str, Any] = super().__getstate__()
         state.pop("_trainer", None)
+        state.pop("_compiled_logs", None)
         return state
 
 

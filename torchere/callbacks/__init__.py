@@ -1,17 +1,32 @@
 """Code that runs at moments of a run."""
 
+from torchere import unsupported
 from torchere.callbacks.base import Callback
 from torchere.callbacks.early_stopping import EarlyStopping
+from torchere.callbacks.learning_rate import LearningRateMonitor
 from torchere.callbacks.model_checkpoint import ModelCheckpoint
 from torchere.callbacks.model_summary import ModelSummary
 from torchere.callbacks.prediction_writer import BasePredictionWriter
-from torchere.callbacks.progress import ProgressBar
+from torchere.callbacks.progress import ProgressBar, RichProgressBar, TQDMProgressBar
+from torchere.callbacks.timer import Timer
+from torchere.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
+
+RichModelSummary = ModelSummary
 
 __all__ = [
     "BasePredictionWriter",
     "Callback",
+    "EMAWeightAveraging",
     "EarlyStopping",
+    "LearningRateMonitor",
     "ModelCheckpoint",
     "ModelSummary",
     "ProgressBar",
+    "RichModelSummary",
+    "RichProgressBar",
+    "TQDMProgressBar",
+    "Timer",
+    "WeightAveraging",
 ]
+
+__getattr__ = unsupported.explaining(unsupported.CALLBACKS, __name__)

@@ -9,6 +9,7 @@ import torch
 
 from torchere.callbacks.monitor import Monitor
 from torchere.module import Module
+from torchere.unsupported import refuse
 
 if TYPE_CHECKING:
     from torchere.trainer import Trainer
@@ -33,7 +34,10 @@ class EarlyStopping(Monitor):
         stopping_threshold: float | None = None,
         divergence_threshold: float | None = None,
         check_on_train_epoch_end: bool | None = None,
+        log_rank_zero_only: bool = True,
     ) -> None:
+        if not log_rank_zero_only:
+            refuse("EarlyStopping(log_rank_zero_only=False)", "Leave it out: all ranks see the same value.")
         super().__init__(monitor, mode)
         self.min_delta = min_delta
         self.patience = patience

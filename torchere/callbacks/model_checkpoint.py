@@ -17,6 +17,7 @@ from torchere.errors import ConfigurationError
 from torchere.module import Module
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
+from torchere.unsupported import CALLBACKS, refuse
 
 if TYPE_CHECKING:
     from torchere.trainer import Trainer
@@ -43,6 +44,7 @@ class ModelCheckpoint(Monitor):
         verbose: bool = False,
         save_last: bool | None = None,
         save_top_k: int = 1,
+        save_on_exception: bool = False,
         save_weights_only: bool = False,
         mode: str = "min",
         auto_insert_metric_name: bool = True,
@@ -53,6 +55,8 @@ class ModelCheckpoint(Monitor):
         enable_version_counter: bool = True,
     ) -> None:
         super().__init__(monitor, mode)
+        if save_on_exception:
+            refuse("ModelCheckpoint(save_on_exception=True)", CALLBACKS["OnExceptionCheckpoint"])
         triggers = (every_n_train_steps, train_time_interval, every_n_epochs)
         if sum(map(bool, triggers)) > 1:
             raise ConfigurationError(
@@ -192,6 +196,8 @@ class ModelCheckpoint(Monitor):
 
     def _write(self, trainer: Trainer, path: str, outdated: str) -> None:
         trainer.save_checkpoint(path, self.save_weights_only)
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            logger.after_save_checkpoint(self)
         if self.verbose:
             trainer.say(f"Saved {path}")
         # Another run's folder is not ours to tidy, and the file that this run began from may be wanted again.

@@ -36,6 +36,7 @@ class ProgressBar(Callback):
     def __init__(self, refresh_interval: float = 0.2, log_interval: float = 30.0) -> None:
         self.refresh_interval = refresh_interval
         self.log_interval = log_interval
+        self.is_enabled = True
         self._tasks: list[_Task] = []
         self._console: Any = None
         self._live: Any = None
@@ -101,7 +102,7 @@ class ProgressBar(Callback):
         self._close()
 
     def _begin(self, trainer: Trainer, task: _Task) -> None:
-        if not trainer.is_global_zero:
+        if not trainer.speaks or not self.is_enabled:
             return
         self._tasks.append(task)
         if self._console is None:
@@ -133,6 +134,17 @@ class ProgressBar(Callback):
         if self._live:
             self._live.stop()
         self._tasks, self._console, self._live, self._next_draw = [], None, None, float("inf")
+
+
+class TQDMProgressBar(ProgressBar):
+    """The same bar, under Lightning's names. It is redrawn by the clock, and a ``refresh_rate`` of 0 hides it."""
+
+    def __init__(self, refresh_rate: int = 1) -> None:
+        super().__init__()
+        self.is_enabled = refresh_rate > 0
+
+
+RichProgressBar = TQDMProgressBar
 
 
 def _short(value: Any) -> str:

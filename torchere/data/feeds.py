@@ -12,7 +12,7 @@ import torch
 from torchere.data import loaders
 from torchere.data.cross_checks import check_same_dataset, warn_if_same_batch
 from torchere.data.dealing import Dealer, Ranks, Tap
-from torchere.data.fetcher import DataFetcher
+from torchere.data.fetcher import DataFetcher, Profiler
 from torchere.data.limits import apply_limit, empty_error
 from torchere.data.reader import Reader, Rewind
 from torchere.errors import ConfigurationError
@@ -37,6 +37,7 @@ class FeedSettings:
     to_device: Callable[[Any], Any]
     prefetch_batches: int | None = None
     prefetch_factor: int | None = None
+    profiler: Profiler | None = None
 
 
 class Feed:
@@ -59,7 +60,9 @@ class Feed:
         self.length = self.full_length = self._plan()
         own_workers = self.dealt or workers_are_seeded()
         self._reader = Reader(loader, self._tap(), ranks.global_rank * own_workers, settings.prefetch_factor)
-        self.fetcher = DataFetcher(self._reader, settings.device, settings.prefetch_batches, settings.to_device)
+        self.fetcher = DataFetcher(
+            self._reader, settings.device, settings.prefetch_batches, settings.to_device, settings.profiler
+        )
         self._reader.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
         self._reader.is_read_ahead_in_this_thread = self.fetcher.copies_ahead and not settings.prefetch_batches
 
@@ -137,7 +140,7 @@ class Feed:
         """
         rounds: int = position["rounds"]
         offset, bookmark = position["offset"], position
-        if any(position[key] != value for key, value in self._layout().items()):
+        if any(position.get(key, value) != value for key, value in self._layout().items()):
             batches, bookmark = offset + rounds * position["world_size"], {}
             if position["batch_size"] and (batch_size := self._layout()["batch_size"]):
                 batches = batches * position["batch_size"] // batch_size

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from torchere.data.workers import start_worker
 
@@ -32,6 +32,7 @@ def samplers_of(loader: Any) -> list[Any]:
     for sampler in (getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)):
         while sampler is not None and id(sampler) not in found:
             found[id(sampler)] = sampler
+            found |= {id(inner): inner for part in getattr(sampler, "loaders", ()) for inner in samplers_of(part)}
             sampler = getattr(sampler, "sampler", None)
     return list(found.values())
 
@@ -58,6 +59,14 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
 def with_index_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     return _variant(loader, in_order=True, **{name: sampler})
+
+
+def unshuffled(loader: Any) -> Any:
+    """The same batches in every epoch, if the loader made its batch sampler itself."""
+    if not is_indexed(loader) or not loader.batch_size:
+        return loader
+    in_order = SequentialSampler(loader.dataset)
+    return _variant(loader, sampler=in_order, batch_sampler=BatchSampler(in_order, loader.batch_size, loader.drop_last))
 
 
 def can_count_samples(loader: Any) -> bool:

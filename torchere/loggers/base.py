@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from torchere.data.dealing import Ranks
 
 
@@ -36,9 +38,14 @@ class Logger(ABC):
 
     def log_hyperparams(self, params: Mapping[str, Any]) -> None: ...
 
+    def log_graph(self, model: nn.Module, input_array: Any = None) -> None:
+        """Called as a run starts."""
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None: ...
+
     def save(self) -> None:
         """Write what is buffered."""
 
     def finalize(self, status: str) -> None:
-        """Called as a run ends, with ``"success"`` or ``"failed"``."""
+        """Called as a run ends, with ``"success"``, ``"interrupted"`` or ``"failed"``."""
         self.save()

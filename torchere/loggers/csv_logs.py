@@ -27,8 +27,7 @@ class CSVLogger(VersionedLogger):
         prefix: str = "",
         flush_logs_every_n_steps: int = 100,
     ) -> None:
-        super().__init__(save_dir, name, version)
-        self.prefix = prefix
+        super().__init__(save_dir, name, version, prefix)
         self.flush_logs_every_n_steps = flush_logs_every_n_steps
         self._rows: list[dict[str, Any]] = []
         self._logged = 0
@@ -43,7 +42,7 @@ class CSVLogger(VersionedLogger):
             self.save()
 
     def _column(self, name: str) -> str:
-        name = f"{self.prefix}-{name}" if self.prefix else name
+        name = self.prefixed(name)
         return f"'{name}" if name.startswith(_FORMULA_STARTS) else name  # A spreadsheet would run it.
 
     def save(self) -> None:

@@ -18,9 +18,14 @@ class VersionedLogger(Logger):
     """Gives each run a folder of its own, and keeps its hyperparameters there in ``hparams.yaml``."""
 
     def __init__(
-        self, save_dir: Location, name: str | None = "lightning_logs", version: int | str | None = None
+        self,
+        save_dir: Location,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        prefix: str = "",
     ) -> None:
-        self.save_dir = os.fspath(save_dir)
+        self.save_dir = os.path.expanduser(save_dir)
+        self.prefix = prefix
         self._name = name or ""
         self._version = version
         self._is_settled = version is not None
@@ -46,6 +51,10 @@ class VersionedLogger(Logger):
 
     @property
     def log_dir(self) -> str:
+        return self.version_dir
+
+    @property
+    def version_dir(self) -> str:
         return os.path.join(self.root_dir, self.version if isinstance(self.version, str) else f"version_{self.version}")
 
     @property
@@ -56,27 +65,33 @@ class VersionedLogger(Logger):
     def open(self, ranks: Ranks) -> None:
         self._writes = ranks.global_rank == 0
         if self._writes:
-            self._claim_folder()
+            self.claim_folder()
+            system, path = file_system(os.path.join(self.log_dir, "hparams.yaml"))
+            if not system.exists(path):
+                VersionedLogger.log_hyperparams(self, {})
         self.settle(ranks.broadcast(self.version if self._writes else 0))
 
     def settle(self, version: int | str) -> None:
         """Take the version that the writing rank has claimed."""
         self._version, self._is_settled = version, True
 
-    def _claim_folder(self) -> None:
+    def claim_folder(self) -> None:
         """Making the folder is the claim, so two jobs that start at once get different versions."""
         was_seen = self._version is not None  # The program may have put files there already.
         while not self._is_settled:
-            system, folder = file_system(self.log_dir)
+            system, folder = file_system(self.version_dir)
             with suppress(FileExistsError):
                 system.makedirs(folder, exist_ok=was_seen)
                 self._is_settled = True
                 return
             self._version = int(self.version) + 1
 
+    def prefixed(self, name: str) -> str:
+        return f"{self.prefix}-{name}" if self.prefix else name
+
     def file(self, name: str, mode: str) -> Any:
         """Open a text file in this run's folder."""
-        self._claim_folder()
+        self.claim_folder()
         system, folder = file_system(self.log_dir)
         system.makedirs(folder, exist_ok=True)
         return system.open(f"{folder}/{name}", mode, encoding="utf-8", newline="")
@@ -85,17 +100,17 @@ class VersionedLogger(Logger):
         import yaml
 
         if self.writes:
-            self._hparams |= _readable(params)
+            self._hparams |= readable(params)
             with self.file("hparams.yaml", "w") as file:
                 yaml.safe_dump(self._hparams, file, allow_unicode=True, sort_keys=False)
 
 
-def _readable(value: Any) -> Any:
+def readable(value: Any) -> Any:
     if isinstance(value, (Mapping, Namespace)):
         items = vars(value) if isinstance(value, Namespace) else value
-        return {str(key): _readable(item) for key, item in items.items()}
+        return {str(key): readable(item) for key, item in items.items()}
     if isinstance(value, (list, tuple)):
-        return [_readable(item) for item in value]
+        return [readable(item) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if type(value) in (type(None), bool, int, float, str) else str(value)

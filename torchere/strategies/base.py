@@ -32,7 +32,9 @@ class Step:
     """One of the module's four steps, worked out once for a run."""
 
     name: str
-    """The method to call, such as ``"training_step"``."""
+    """Such as ``"training_step"``."""
+    call: Callable[..., Any]
+    """That method of the module, compiled if the user asked for it."""
     context: Callable[[], AbstractContextManager[Any]]
     """Already entered in the calling thread. Any other thread that runs the step must enter it too."""
     end: Callable[[Any], Any] | None = None
@@ -52,6 +54,7 @@ class TrainingTypePlugin(ABC):
     supports_closures: ClassVar[bool] = True
     """Whether an optimizer such as LBFGS, which works on all parameters at once, can be used."""
     supports_inference_mode: ClassVar[bool] = True
+    supports_compile: ClassVar[bool] = True
     runs_originals: ClassVar[bool] = True
     """Whether steps run on the user's own module and optimizers, and not on copies or shards of them."""
     runs_lazy_devices: ClassVar[bool] = False
@@ -175,7 +178,7 @@ class TrainingTypePlugin(ABC):
 
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
         """Call the step. ``args`` begins with the batch."""
-        output = getattr(self.module, step.name)(*args)
+        output = step.call(*args)
         return step.end(output) if step.end else output
 
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:

@@ -15,7 +15,7 @@ from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import Registry
 from torchere.strategies import collectives
-from torchere.strategies.base import Backward
+from torchere.strategies.base import Backward, Step
 from torchere.strategies.distributed import DistributedStrategy
 from torchere.strategies.launchers import Launcher
 from torchere.strategies.loss_gate import LossGate
@@ -105,10 +105,16 @@ class DDPStrategy(DistributedStrategy):
         self._must_record_graph = ddp.static_graph
         return optimizers
 
+    def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        # torch.compile then cuts its graphs at DDP's buckets, so that sending gradients overlaps backward.
+        DistributedDataParallel._active_ddp_module = self._ddp
+        try:
+            return super().run_step(step, args)
+        finally:
+            DistributedDataParallel._active_ddp_module = None
+
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
-        if (
-            self._must_record_graph
-        ):  # It crashes unless its first backward pass synchronises. Averaging twice is harmless.
+        if self._must_record_graph:  # Its first backward pass must synchronise. Averaging twice is harmless.
             self.synchronize(loss, backward, ())
         else:
             super().accumulate(loss, backward)

@@ -27,6 +27,7 @@ class DataParallelStrategy(ParallelStrategy):
 
     strategy_name = "dp"
     supports_manual_optimization = False  # Each replica would step the one optimizer.
+    supports_compile = False
     runs_originals = False
 
     def __init__(

@@ -22,6 +22,7 @@ class XLAStrategy(ParallelStrategy):
     """
 
     strategy_name = "xla"
+    supports_compile = False
     runs_originals = False
     runs_lazy_devices = True
     supports_inference_mode = False

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import overrides
-from torchere.loggers import CSVLogger, Logger
+from torchere.loggers import CSVLogger, Logger, TensorBoardLogger
 from torchere.module import Module
+from torchere.profilers import Profiler, PyTorchProfiler, SimpleProfiler
+from torchere.trainer.compiling import Compiler
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE
+from torchere.unsupported import refuse, refuse_hooks
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Call
@@ -30,6 +34,8 @@ def batches(name: str, value: Any, may_be_zero: bool = True) -> float:
     """An int counts batches, and a float up to 1.0 is a fraction of them."""
     if value is None:
         return 1.0
+    if isinstance(value, (timedelta, dict)) or ":" in str(value):
+        refuse(f"a time as {name}", "Give a number of batches, or a fraction of an epoch.")
     if isinstance(value, float) and 0 <= value <= 1 and (value or may_be_zero):
         return float(value)
     if isinstance(value, bool) or not hasattr(value, "__float__") or float(value) % 1 != 0 or value < (not may_be_zero):
@@ -49,14 +55,29 @@ def check_clipping(limit: Any, algorithm: str | None) -> None:
     choice("gradient_clip_algorithm", algorithm, ("norm", "value", None))
 
 
+def check_barebones(given: dict[str, Any]) -> None:
+    costly = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary", "log_every_n_steps")
+    for name in filter(given.get, (*costly, "num_sanity_val_steps", "fast_dev_run", "detect_anomaly", "profiler")):
+        raise ConfigurationError(f"barebones=True turns off all that costs time, {name} too. Drop one of the two.")
+
+
 def loggers(given: Any, root: str) -> list[Logger]:
     if given in (None, True):
-        return [CSVLogger(root)]
+        return [TensorBoardLogger(root) if TensorBoardLogger.is_available() else CSVLogger(root)]
     chosen = [] if given is False else list(given) if isinstance(given, (list, tuple)) else [given]
     for logger in chosen:
         if not isinstance(logger, Logger):
             raise ConfigurationError(f"logger={logger!r}: pass an instance of torchere.loggers.Logger, or False.")
     return chosen
+
+
+def profiler(given: Any) -> Profiler:
+    if isinstance(given, Profiler):
+        return given
+    if given == "advanced":
+        refuse('profiler="advanced"', 'Use "simple" or "pytorch", or run the script with python -m cProfile.')
+    classes = {None: Profiler, "simple": SimpleProfiler, "pytorch": PyTorchProfiler}
+    return classes[choice("profiler", given or None, tuple(classes))]()
 
 
 def callbacks(given: Any, checkpointing: bool, progress_bar: bool, model_summary: bool) -> list[Callback]:
@@ -88,13 +109,14 @@ def in_order(chosen: list[Any]) -> list[Callback]:
     return sorted(chosen, key=lambda callback: isinstance(callback, ModelCheckpoint))
 
 
-def check_module(module: Any) -> Module:
+def check_module(model: Any) -> tuple[Module, Compiler | None]:
+    """The module, and how it was compiled if ``model`` is what ``torch.compile`` returned for it."""
+    module = getattr(model, "_orig_mod", model)
     if not isinstance(module, Module):
-        fix = "Subclass torchere.Module."
-        if hasattr(module, "_orig_mod"):
-            fix = "Pass the module itself, and compile its parts: self.net = torch.compile(self.net)."
-        raise ConfigurationError(f"The Trainer was given a {type(module).__name__} as its model. {fix}")
-    return module
+        raise ConfigurationError(
+            f"The Trainer was given a {type(module).__name__} as its model. Subclass torchere.Module."
+        )
+    return module, None if module is model else model.dynamo_ctx
 
 
 def check_call(trainer: Trainer, call: Call) -> None:
@@ -110,12 +132,10 @@ def check_call(trainer: Trainer, call: Call) -> None:
         raise ConfigurationError(
             f"{call.fn} has no data. Pass it a loader or a datamodule, or define {stage.short}_dataloader on {name}."
         )
-    for prefix in ("training", "validation", "test"):
-        if hasattr(module, f"{prefix}_epoch_end"):
-            raise ConfigurationError(
-                f"{name}.{prefix}_epoch_end would never be called. Keep the outputs in a list, and use them in "
-                f"on_{prefix.removesuffix('ing')}_epoch_end."
-            )
+    for owner in (module, *trainer.callbacks):
+        refuse_hooks(owner)
+    if call.compiler:
+        check_compile(trainer)
     if stage == TRAIN:
         _check_fit(trainer, call)
 
@@ -150,4 +170,12 @@ def check_closure(trainer: Trainer, optimizer: Any) -> None:
         raise ConfigurationError(
             f"{name} works on all parameters at once, but strategy={trainer.strategy.strategy_name!r} shares them "
             'out. Use strategy="ddp".'
+        )
+
+
+def check_compile(trainer: Trainer) -> None:
+    if not trainer.strategy.supports_compile:
+        raise ConfigurationError(
+            f"strategy={trainer.strategy.strategy_name!r} cannot run steps under torch.compile. Leave that out, "
+            'or use strategy="ddp".'
         )

@@ -37,6 +37,7 @@ class AutomaticUpdates(Updates):
         self._own_zero_grad = overrides(self.module, "optimizer_zero_grad", Module)
         self._own_clipping = overrides(self.module, "configure_gradient_clipping", Module)
         self._own_step = overrides(self.module, "optimizer_step", Module)
+        self._is_compiled = run.compiler is not None
         self._all_must_step = self.strategy.needs_every_rank_to_step
         self._needs_closure = needs_closure(self.optimizer)
         self._rounds: list[tuple[Any, int, int | None]] = []  # Kept only for a closure to evaluate again.
@@ -65,7 +66,7 @@ class AutomaticUpdates(Updates):
         weight = 0.0
         lent = lend_batch(self.run, batch) if ragged and self._all_must_step else NO_BATCH
         if batch is not NO_BATCH:
-            forward = self.run.alone(self.accelerator.run_step) if ragged else self.accelerator.run_step
+            forward = self.run.alone(self.run_step) if ragged else self.run_step
             output = forward(self.step, (batch, index)[: self.arity])
             if metrics.from_replicas:
                 metrics.join_replicas()
@@ -91,10 +92,13 @@ class AutomaticUpdates(Updates):
             if hooks.before_backward:
                 hooks.before_backward(loss)
         wishes = self.run.wishes() if self.world_size > 1 else ()
-        sums = self.accelerator.backward(loss, self.differentiate, (self._weight, *wishes) if closes else None)
+        sums = self.backward(loss, self.differentiate, (self._weight, *wishes) if closes else None)
         if weight and hooks.after_backward:
             hooks.after_backward()
 
+        if self._is_compiled and not closes and not self.pending:  # A CUDA graph would overwrite them.
+            for parameter in self.module.parameters():
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         self.pending = 0 if closes else self.pending + 1
         if closes:
             self._total, *self.wishes = sums
@@ -106,7 +110,7 @@ class AutomaticUpdates(Updates):
             return None
         if batch is NO_BATCH:
             with leaving_no_trace(self.run, lent):
-                loss = training_loss(self.run.alone(self.accelerator.run_step)(self.step, (lent, index)[: self.arity]))
+                loss = training_loss(self.run.alone(self.run_step)(self.step, (lent, index)[: self.arity]))
         if loss is None or not (batch is NO_BATCH or loss.isfinite()):
             raise ConfigurationError(
                 f"Under strategy={self.strategy.strategy_name!r} a rank cannot skip a batch, because the others need "
@@ -141,9 +145,7 @@ class AutomaticUpdates(Updates):
             if self._own_step:
                 self.module.optimizer_step(progress.epoch, self._index, self.managed[0], self._closure())
             else:
-                self._stepped = self.accelerator.optimizer_step(
-                    self.optimizer, self._closure() if self._needs_closure else None
-                )
+                self._stepped = self.optimizer_step(self.optimizer, self._closure() if self._needs_closure else None)
             if self.precision.scales_loss:
                 self.precision.update_scale()
             if self.world_size > 1 and self._by_weight:
@@ -174,7 +176,7 @@ class AutomaticUpdates(Updates):
 
     def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> None:
         """For a module with an ``optimizer_step`` of its own."""
-        self._stepped |= self.accelerator.optimizer_step(optimizer, closure, **kwargs)
+        self._stepped |= self.optimizer_step(optimizer, closure, **kwargs)
 
     def _closure(self) -> Callable[[], Tensor | None]:
         """Its first call finds the work done. Each later one evaluates the whole window again, on all ranks."""

@@ -14,7 +14,9 @@ from torchere.checkpoint_format import HEADER, load_weights, with_plain_keys
 from torchere.data.nesting import children, local_part, rebuild
 from torchere.errors import CheckpointError
 from torchere.hyperparameters import checkpoint_entries
+from torchere.plugins import NativeMixedPrecisionPlugin
 from torchere.plugins.io.base import Location
+from torchere.trainer.lightning_checkpoints import is_lightnings, progress_of, scaler_state
 from torchere.trainer.places import Places
 from torchere.trainer.state import Progress
 
@@ -99,8 +101,9 @@ def restore_weights(run: Run, checkpoint: dict[str, Any]) -> None:
 
 
 def check_resumable(checkpoint: dict[str, Any], path: Location) -> None:
-    if "optimizer_states" not in checkpoint or "progress" not in checkpoint.get("loops", {}):
-        what = "only weights" if "torchere_format" in checkpoint else "no training state that torchere can read"
+    has_counters = is_lightnings(checkpoint) or "progress" in checkpoint.get("loops", {})
+    if "optimizer_states" not in checkpoint or not has_counters:
+        what = "no counters that torchere can read" if "optimizer_states" in checkpoint else "only weights"
         raise CheckpointError(
             f"{path} holds {what}, so fit cannot resume from it. To start from its weights, "
             "build the model with load_from_checkpoint and leave ckpt_path out."
@@ -128,5 +131,11 @@ def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> No
     for callback in trainer.callbacks:
         if callback.state_key in checkpoint["callbacks"]:
             callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
-    vars(trainer.progress).update(vars(Progress(**checkpoint["loops"]["progress"])))
-    places.expect(checkpoint["loops"]["ranks"])
+    if is_lightnings(checkpoint):
+        if isinstance(trainer.precision_plugin, NativeMixedPrecisionPlugin):
+            trainer.precision_plugin.load_state_dict(scaler_state(checkpoint))
+        vars(trainer.progress).update(vars(progress_of(checkpoint)))
+        places.expect_unrecorded()
+    else:
+        vars(trainer.progress).update(vars(Progress(**checkpoint["loops"]["progress"])))
+        places.expect(checkpoint["loops"]["ranks"])

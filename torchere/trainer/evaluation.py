@@ -12,6 +12,8 @@ import torch
 from torchere.data.feeds import NO_BATCH, Feed
 from torchere.data.limits import empty_error
 from torchere.data.metric_objects import metric_states, set_metric_states
+from torchere.hooks import overrides
+from torchere.module import Module
 from torchere.trainer.metrics import Row
 from torchere.trainer.ragged import leaving_no_trace, lend_batch
 from torchere.trainer.state import VALIDATE, Stage
@@ -68,6 +70,7 @@ def sanity_check(run: Run) -> None:
     trainer.state.stage = "sanity_check"
     with run.isolated_loaders(VALIDATE), trainer.accelerator.isolated_random_state():
         run.hooks.sanity_check_start()
+        run.hooks.before_validation()
         evaluate(run, VALIDATE, sanity=True)
         run.hooks.sanity_check_end()
     trainer.metrics.set_latest(latest)
@@ -87,8 +90,11 @@ def evaluating(run: Run, stage: Stage) -> Iterator[None]:
             getattr(run.module, f"on_{stage.hook}_model_eval")()
             yield
     finally:
-        for part, was_training in modes:
-            part.training = was_training
+        if overrides(run.module, restore := f"on_{stage.hook}_model_train", Module):
+            getattr(run.module, restore)()
+        else:
+            for part, was_training in modes:
+                part.training = was_training
 
 
 def run_batches(
@@ -101,7 +107,7 @@ def run_batches(
     """Run the stage's step on each loader in turn. Ranks do not wait for each other between rounds."""
     metrics, hooks, feeds = run.trainer.metrics, run.hooks.of[stage], run.feeds[stage]
     step, arity = run.resolve_step(stage)
-    run_step = run.trainer.accelerator.run_step
+    run_step = run.trainer.profiler.timed(stage.step, run.trainer.accelerator.run_step)
 
     def run_batch(feed: Feed, loader_index: int, batch: Any, size: int | None, index: int) -> None:
         which = (loader_index,) if len(feeds) > 1 else ()

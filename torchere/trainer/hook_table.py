@@ -39,12 +39,15 @@ class Hooks:
     """Callbacks come first, in their order, and then the module."""
 
     def __init__(self, trainer: Trainer, module: Module) -> None:
+        def method_of(owner: Any, name: str) -> Callable[..., Any]:
+            return trainer.profiler.timed(f"{type(owner).__name__}.{name}", getattr(owner, name))
+
         def of_callbacks(name: str, callbacks: Iterable[Callback] = trainer.callbacks) -> Hook:
             users = (callback for callback in callbacks if overrides(callback, name, Callback))
-            return Hook(partial(getattr(callback, name), trainer, module) for callback in users)
+            return Hook(partial(method_of(callback, name), trainer, module) for callback in users)
 
         def find(name: str, callbacks: Iterable[Callback] = trainer.callbacks) -> Hook:
-            own = [getattr(module, name)] if overrides(module, name, Module) else []
+            own = [method_of(module, name)] if overrides(module, name, Module) else []
             return Hook((*of_callbacks(name, callbacks), *own))
 
         self.setup = find("setup")
@@ -60,6 +63,7 @@ class Hooks:
         monitors = [callback for callback in trainer.callbacks if callback.monitors_metrics]
         self.of[TRAIN].epoch_end = find("on_train_epoch_end", [c for c in trainer.callbacks if c not in monitors])
         self.monitors_epoch_end = of_callbacks("on_train_epoch_end", monitors)
+        self.before_validation = find("on_validation_model_zero_grad")
         self.fit_end = find("on_fit_end")
         self.teardown = find("teardown")
         self.exception = of_callbacks("on_exception")

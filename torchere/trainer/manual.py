@@ -51,7 +51,7 @@ class ManualUpdates(Updates):
         with self._guard:
             if self._ragged:
                 self._guard.enter_context(self.strategy.ragged_round())
-            return self.accelerator.run_step(self.step, (batch, index)[: self.arity])
+            return self.run_step(self.step, (batch, index)[: self.arity])
 
     @contextmanager
     def _on_all_ranks(self) -> Iterator[None]:
@@ -68,7 +68,7 @@ class ManualUpdates(Updates):
             share = self._weight * self.world_size / total
             self.hooks.before_backward(loss)
             differentiate = partial(_call_with, self.differentiate, args, kwargs)
-            self.accelerator.backward(loss if share == 1 else loss * share, differentiate, votes=())
+            self.backward(loss if share == 1 else loss * share, differentiate, votes=())
             self.hooks.after_backward()
 
     def clip(self, optimizer: Any, limit: float | None, algorithm: str | None) -> None:
@@ -94,7 +94,7 @@ class ManualUpdates(Updates):
             if closure is None:
                 self.accelerator.finish_gradients(optimizer)
                 self.hooks.before_optimizer_step(optimizer)
-            self.accelerator.optimizer_step(optimizer, closure and evaluate, **kwargs)
+            self.optimizer_step(optimizer, closure and evaluate, **kwargs)
         self.trainer.progress.global_step += 1
         return loss
 

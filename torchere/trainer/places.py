@@ -103,6 +103,13 @@ class Places:
     def expect(self, ranks: list[dict[str, Any]]) -> None:
         self._saved = ranks
 
+    def expect_unrecorded(self) -> None:
+        """Go on from the counters alone, with the random state as it is."""
+        position = {"rounds": self._trainer.progress.rounds, "offset": 0}
+        self._saved = [
+            {"metrics": {}, "metric_objects": {}, "is_exact": True, "position": position}
+        ] * self._trainer.world_size
+
     @property
     def _mine(self) -> dict[str, Any]:
         rank = self._trainer.global_rank
@@ -113,8 +120,9 @@ class Places:
         trainer, progress = self._trainer, self._trainer.progress
         if self._saved:
             self._tell_if_inexact()
-            self.set_random_state(self._mine.get("at_epoch_start", self._mine["random"]))
-            self._has_branched = trainer.global_rank < len(self._saved)
+            if "random" in self._mine:
+                self.set_random_state(self._mine.get("at_epoch_start", self._mine["random"]))
+                self._has_branched = trainer.global_rank < len(self._saved)
             if progress.phase == Phase.START:
                 self._take_up_metrics()
                 self._saved = []
@@ -134,7 +142,9 @@ class Places:
         self._take_up_metrics()
         self._saved = []
         to_draw_order = self.random_state()
-        self.set_random_state(mine["random"], (VALIDATE,) if progress.phase == Phase.BATCHES else (TRAIN, VALIDATE))
+        self.set_random_state(
+            mine.get("random", to_draw_order), (VALIDATE,) if progress.phase == Phase.BATCHES else (TRAIN, VALIDATE)
+        )
         if is_new_rank:
             branch_off(trainer.global_rank)
         if progress.phase == Phase.BATCHES:
@@ -170,5 +180,7 @@ class Places:
             "random draws in a loading thread cannot be restored": trainer.prefetch_batches
             and len(with_workers) < len(loaders),
         }
-        if found := [cause for cause, applies in causes.items() if applies]:
+        if "random" not in mine:
+            trainer.say("Lightning keeps no random state, so the data is shuffled anew.")
+        elif found := [cause for cause, applies in causes.items() if applies]:
             trainer.say(f"The order of the data is kept, but the run may not end on the same bits: {'; '.join(found)}.")

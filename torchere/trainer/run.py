@@ -24,6 +24,7 @@ from torchere.plugins.io.base import Location
 from torchere.seed import host_random_state, set_host_random_state
 from torchere.strategies import Step
 from torchere.trainer import arguments, checkpoints, optimizers
+from torchere.trainer.compiling import Compiler, compiled
 from torchere.trainer.evaluation import evaluate
 from torchere.trainer.finding import find_checkpoint
 from torchere.trainer.hook_table import Hooks
@@ -32,6 +33,7 @@ from torchere.trainer.preemption import Preemption
 from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE, Stage
 from torchere.trainer.training import TrainingLoop
+from torchere.unsupported import refuse
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -50,6 +52,8 @@ class Call:
     weights_only: bool | None
     return_predictions: bool = True
     gather_predictions: bool = True
+    compiler: Compiler | None = None
+    """How the user compiled the module, if they did."""
 
     @property
     def fn(self) -> str:
@@ -70,6 +74,8 @@ class Run:
         self.is_alone = False
         """Whether user code is running in a round that other ranks sit out."""
         self.deferred_saves: list[tuple[Any, ...]] = []
+        options = trainer.compile_options
+        self.compiler = call.compiler or (None if options is None else partial(torch.compile, **options))
         self._opened_in_epoch = 0
 
     def execute(self) -> Any:
@@ -77,6 +83,7 @@ class Run:
         trainer.state.status = "running"
         with ExitStack() as cleanup:  # Each step of it happens even if an earlier one fails.
             cleanup.callback(self._release)
+            cleanup.callback(trainer.profiler.teardown, self.call.fn)
             cleanup.callback(trainer.strategy.checkpoint_io.teardown)
             cleanup.callback(self._close_feeds)
             try:
@@ -90,6 +97,7 @@ class Run:
             self.datamodule.teardown(self.call.fn)
         self.hooks.teardown(self.call.fn)
         self._finalize_loggers("success")
+        trainer.profiler.describe(prints=trainer.speaks)
         trainer.state.status = "finished"
         return result
 
@@ -98,6 +106,7 @@ class Run:
         trainer.accelerator.setup_device(trainer.strategy.root_device)
         for logger in trainer.loggers:
             logger.open(trainer.strategy)
+        trainer.profiler.setup(call.fn, trainer.global_rank if trainer.world_size > 1 else None, trainer.log_dir)
         self._prepare_data()
         self._align_random_state()
         if self.datamodule:
@@ -172,8 +181,10 @@ class Run:
         if not trainer.is_global_zero:
             return
         logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
-        for logger in trainer.loggers if logged else ():
-            logger.log_hyperparams(logged)
+        for logger in trainer.loggers:
+            if logged and trainer.enable_autolog_hparams:
+                logger.log_hyperparams(logged)
+            logger.log_graph(self.module)
         for owner in owners if self.call.stage == TRAIN else ():
             if left_out := storable(owner.hparams)[1]:
                 warn(
@@ -247,8 +258,12 @@ class Run:
             raise ConfigurationError(
                 f"{stage.step} has the wrong parameters. {reason} it as {stage.step}(self, {wanted})."
             )
+        if positional and positional[0].name == "dataloader_iter":
+            refuse(f"{stage.step}(dataloader_iter)", "Take a batch. Batches are loaded and copied ahead by themselves.")
         context = self.trainer.precision_plugin.context_of(stage.short)
-        step = Step(stage.step, context, getattr(self.module, f"{stage.step}_end", None))
+        method = getattr(self.module, stage.step)
+        call = compiled(method, self.module, self.compiler) if self.compiler else method
+        step = Step(stage.step, call, context, getattr(self.module, f"{stage.step}_end", None))
         return step, min(accepts, 3 if several or requires == 3 else 2)
 
     def alone(self, function: Callable[..., T]) -> Callable[..., T]:

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
+from torchere.data.combined import CombinedLoader
 from torchere.data.feeds import FeedSettings
+from torchere.data.loaders import unshuffled
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, overrides
 from torchere.module import Module
+from torchere.profilers import Profiler
 from torchere.trainer.state import TRAIN, Stage
 
 if TYPE_CHECKING:
@@ -61,6 +64,7 @@ class Sources:
         if not limit or stage in self.unused or not self.has(stage):
             return []
         loaders = _as_list(self.get(stage), stage, may_be_absent=stage.short == "val" and trainer.state.fn == "fit")
+        loaders = list(map(unshuffled, loaders)) if trainer.overfit_batches and stage == TRAIN else loaders
         lacks_workers = not all(getattr(loader, "num_workers", 0) for loader in loaders)
         if trainer.dataloader_prefetch_factor and lacks_workers and trainer.is_global_zero:
             warn(
@@ -79,6 +83,7 @@ class Sources:
                     to_device=self._mover(trainer, index),
                     prefetch_batches=trainer.prefetch_batches,
                     prefetch_factor=trainer.dataloader_prefetch_factor,
+                    profiler=None if type(trainer.profiler) is Profiler else trainer.profiler,
                 ),
             )
             for index, loader in enumerate(loaders)
@@ -107,9 +112,4 @@ def _as_list(given: Any, stage: Stage, may_be_absent: bool) -> list[Any]:
         raise ConfigurationError(f"{stage.short}_dataloader() returned None. Return a DataLoader.")
     if not isinstance(parts, (list, tuple)) or not any(isinstance(part, DataLoader) for part in parts):
         return [given]
-    if stage == TRAIN:
-        raise ConfigurationError(
-            "fit takes one training loader. Join the datasets, with torch's ConcatDataset or StackDataset, "
-            "or pass an iterable that zips the loaders."
-        )
-    return list(parts)
+    return [CombinedLoader(given, "max_size_cycle")] if stage == TRAIN else list(parts)

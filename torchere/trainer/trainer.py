@@ -1,7 +1,7 @@
 """The Trainer: its arguments and its entry points."""
 
+import inspect
 import os
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,29 +12,31 @@ from torch.optim import Optimizer
 from torchere.accelerators import Accelerator
 from torchere.accelerators.selection import Devices, select, with_amp_backend
 from torchere.callbacks import Callback
-from torchere.console import print_table, printable
+from torchere.callbacks.timer import Duration, Timer
+from torchere.console import print_table
 from torchere.data.fetcher import check_depth
 from torchere.datamodule import DataModule
-from torchere.errors import ConfigurationError, hide_if_uncaught, warn
+from torchere.errors import ConfigurationError, hide_if_uncaught
 from torchere.loggers import Logger
 from torchere.module import Module
 from torchere.plugins import PrecisionPlugin
 from torchere.plugins.io.base import Location
-from torchere.plugins.io.torch_io import file_system
+from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
-from torchere.trainer import arguments, checkpoints, handover
+from torchere.trainer import arguments, compiling, handover
 from torchere.trainer.metrics import Metrics
 from torchere.trainer.optimizers import SchedulerConfig
 from torchere.trainer.prediction import Predictions
 from torchere.trainer.run import Call, Run
+from torchere.trainer.services import TrainerServices
 from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
-from torchere.trainer.views import TrainerViews
+from torchere.unsupported import refuse, refuse_trainer_arguments
 
 _DEFAULT_MAX_EPOCHS = 1000
 
 
-class Trainer(TrainerViews):
+class Trainer(TrainerServices):
     """Runs a module's steps on an accelerator. docs/reference.md explains every argument."""
 
     def __init__(
@@ -56,6 +58,8 @@ class Trainer(TrainerViews):
         min_epochs: int | None = None,
         max_steps: int = -1,
         min_steps: int | None = None,
+        max_time: Duration | None = None,
+        overfit_batches: float = 0.0,
         limit_train_batches: float | None = None,
         limit_val_batches: float | None = None,
         limit_test_batches: float | None = None,
@@ -80,7 +84,22 @@ class Trainer(TrainerViews):
         prefetch_batches: int | None = None,
         dataloader_prefetch_factor: int | None = None,
         default_root_dir: Location | None = None,
+        enable_autolog_hparams: bool = True,
+        profiler: Profiler | str | None = None,
+        compile: bool | str | dict[str, Any] = False,
+        barebones: bool = False,
+        quiet: bool = False,
+        model_registry: None = None,
+        **unknown: Any,
     ) -> None:
+        refuse_trainer_arguments(unknown, inspect.signature(Trainer).parameters if unknown else ())
+        if model_registry is not None:
+            refuse("Trainer(model_registry=...)", "Give ModelCheckpoint a dirpath, which may be a URL.")
+        if barebones:
+            arguments.check_barebones(locals())
+            logger = enable_checkpointing = enable_progress_bar = enable_model_summary = False
+            log_every_n_steps = num_sanity_val_steps = 0
+        self.barebones, self.quiet = barebones, quiet
         count, batches = arguments.count, arguments.batches
         precision = with_amp_backend(precision, amp_backend, amp_level)
         self.accelerator, choices = select(
@@ -91,15 +110,19 @@ class Trainer(TrainerViews):
         self.benchmark = benchmark
         self.inference_mode = inference_mode
         self.detect_anomaly = detect_anomaly
+        self.profiler = arguments.profiler(profiler)
+        self.compile_options = compiling.options_for(compile)
+        if self.compile_options is not None:
+            arguments.check_compile(self)
 
         self.max_steps = count("max_steps", max_steps, -1, default=-1)
-        self.max_epochs = count(
-            "max_epochs", max_epochs, -1, default=_DEFAULT_MAX_EPOCHS if self.max_steps < 0 else None
-        )
+        has_other_limit = self.max_steps >= 0 or max_time is not None
+        self.max_epochs = count("max_epochs", max_epochs, -1, default=None if has_other_limit else _DEFAULT_MAX_EPOCHS)
         self.min_epochs: int | None = count("min_epochs", min_epochs, 0)
         self.min_steps: int | None = count("min_steps", min_steps, 0)
-        self.limit_train_batches = batches("limit_train_batches", limit_train_batches)
-        self.limit_val_batches = batches("limit_val_batches", limit_val_batches)
+        self.overfit_batches = batches("overfit_batches", overfit_batches)
+        self.limit_train_batches = self.overfit_batches or batches("limit_train_batches", limit_train_batches)
+        self.limit_val_batches = self.overfit_batches or batches("limit_val_batches", limit_val_batches)
         self.limit_test_batches = batches("limit_test_batches", limit_test_batches)
         self.limit_predict_batches = batches("limit_predict_batches", limit_predict_batches)
         self.val_check_interval = batches("val_check_interval", val_check_interval, may_be_zero=False)
@@ -125,6 +148,9 @@ class Trainer(TrainerViews):
         self.loggers = arguments.loggers(logger, self.default_root_dir)
         switches = (enable_checkpointing, enable_progress_bar, enable_model_summary)
         self.callbacks = arguments.callbacks(callbacks, *(switch is not False for switch in switches))
+        if max_time is not None:
+            self.callbacks = arguments.in_order([*self.callbacks, Timer(max_time)])
+        self.enable_autolog_hparams = enable_autolog_hparams
 
         self.fast_dev_run: int = count("fast_dev_run", int(fast_dev_run), 0)
         if self.fast_dev_run:
@@ -172,10 +198,10 @@ class Trainer(TrainerViews):
         weights_only: bool | None = None,
     ) -> None:
         """Train. ``ckpt_path="last"`` resumes from the newest checkpoint, and starts afresh if there is none."""
-        module = arguments.check_module(model)
+        module, compiler = arguments.check_module(model)
         sources = Sources(module, datamodule, {TRAIN: train_dataloaders, VALIDATE: val_dataloaders})
         self.should_stop = False
-        self._launch(Call(TRAIN, module, sources, ckpt_path, weights_only))
+        self._launch(Call(TRAIN, module, sources, ckpt_path, weights_only, compiler=compiler))
 
     def validate(
         self,
@@ -229,18 +255,21 @@ class Trainer(TrainerViews):
         ckpt_path: Any,
         weights_only: bool | None,
     ) -> Call:
-        module = self.lightning_module if model is None else arguments.check_module(model)
+        module, compiler = (
+            (self.lightning_module, self.run.call.compiler) if model is None else arguments.check_module(model)
+        )
         if model is None and ckpt_path is None and self.checkpoint_callback:
             ckpt_path = self.checkpoint_callback.best_model_path or None
             self.say(ckpt_path and f"Using the best checkpoint, {ckpt_path}")
         if loaders is None and datamodule is None and module is self.model:
             datamodule = self.datamodule
-        return Call(stage, module, Sources(module, datamodule, {stage: loaders}), ckpt_path, weights_only)
+        sources = Sources(module, datamodule, {stage: loaders})
+        return Call(stage, module, sources, ckpt_path, weights_only, compiler=compiler)
 
     def _score(self, call: Call, verbose: bool) -> list[dict[str, float]]:
         results: list[dict[str, float]] = self._launch(call)
         values = {name: value for of_loader in results for name, value in of_loader.items()}
-        if verbose and values and self.is_global_zero:
+        if verbose and values and self.speaks:
             rows = [(name, f"{value:.6g}") for name, value in values.items()]
             print_table((f"{call.stage.hook} metric", "value"), rows, numeric=(1,))
         return results
@@ -288,55 +317,3 @@ class Trainer(TrainerViews):
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank needs the settings and the counters, and nothing of an earlier run."""
         return vars(self) | {"_run": None, "optimizers": [], "lr_scheduler_configs": []}
-
-    # For callbacks. Except for ``say``, all ranks must call these together.
-
-    def save_checkpoint(
-        self, filepath: Location, weights_only: bool | None = None, storage_options: Any = None
-    ) -> None:
-        run = self.run
-        if run.is_alone and self.training:  # The ranks without a batch join in when the round is over.
-            run.deferred_saves.append((filepath, weights_only, storage_options))
-            return
-        system, path = file_system(filepath, storage_options)
-        if self.strategy.broadcast(system.exists(path)) and not self.weights_are_fit_to_save():
-            return
-        checkpoints.save(run, filepath, bool(weights_only), storage_options)
-        if self.state.status != "running":
-            self.strategy.checkpoint_io.teardown()
-
-    def training_record(self) -> dict[str, Any] | None:
-        """The counters and each rank's place, during or after ``fit``."""
-        loop = self.run.loop
-        return loop.places.record() if loop and not self.state.finished else self.final_record
-
-    def weights_are_fit_to_save(self) -> bool:
-        """False, with a warning, if training has made any weight NaN or infinite."""
-        mine = set(checkpoints.non_finite_weights(self.lightning_module)) - set(self.infinite_from_the_start)
-        names = sorted(set().union(*self.strategy.gather_objects(mine, "checking the weights")))
-        if names and self.is_global_zero:
-            warn(
-                f"No checkpoint is saved at step {self.global_step}, and the earlier ones are kept: {names[0]} is no "
-                "longer finite. Try a lower learning rate or gradient_clip_val."
-            )
-        return not names
-
-    def read_metric(self, name: str, required_by: str | None = None) -> float | None:
-        """A logged value, the same on all ranks. If it is missing though validation has had its turn, and
-        ``required_by`` names who needs it, that is an error."""
-        value, names = self.metrics.agreed(name)
-        if value is None and name in ("step", "epoch"):
-            return self.global_step if name == "step" else self.current_epoch
-        may_yet_come = not self.progress.epoch_is_complete and self.training
-        may_yet_come |= bool(self.num_val_batches) and self.progress.validated_at < 0
-        if value is None and required_by and not may_yet_come:
-            raise ConfigurationError(
-                f"{required_by} watches {name!r}, which was not logged. Call self.log({name!r}, ...), or choose "
-                f"from: {', '.join(names) or 'nothing is logged'}."
-            )
-        return value
-
-    def say(self, message: str | None) -> None:
-        """Tell the user, on rank 0."""
-        if message and self.is_global_zero:
-            print(printable(message), file=sys.stderr, flush=True)

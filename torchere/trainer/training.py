@@ -56,6 +56,7 @@ class TrainingLoop:
             self._close_metrics()
         if progress.phase == Phase.NEXT_EPOCH:
             progress.start_epoch(progress.epoch + 1)
+        self._agree()
         if self._is_done():
             trainer.say(f"Nothing is left to train: {progress.epoch} epochs and {progress.global_step} steps are done.")
         self._began = time.perf_counter()
@@ -261,6 +262,8 @@ class TrainingLoop:
         progress, module = self.progress, self.run.module
         before = progress.validated_at, self.places.random_state(), metric_states(module)
         progress.validated_at = progress.total_rounds
+        if not self.updates.pending:
+            self.run.hooks.before_validation()
         try:
             evaluate(self.run, VALIDATE, interruptible=not self.updates.pending)
         except Interrupted:  # Save as if it had not begun.

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
-from torchere.module import Module
+from torchere.module import Module, never_compiled
 from torchere.trainer.arguments import check_clipping
 from torchere.trainer.schedulers import Schedulers
 from torchere.trainer.state import TRAIN
@@ -26,6 +26,7 @@ class ManagedOptimizer:
     def __init__(self, optimizer: Optimizer, step: Callable[..., Any]) -> None:
         vars(self).update(optimizer=optimizer, _step=step)
 
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         return self._step(self.optimizer, closure, **kwargs)
 
@@ -60,6 +61,10 @@ class Updates(ABC):
         self.precision = trainer.precision_plugin
         self.world_size = trainer.world_size
         self.step, self.arity = run.resolve_step(TRAIN)
+        timed = trainer.profiler.timed
+        self.run_step = timed(TRAIN.step, self.accelerator.run_step)
+        self.backward = timed("backward", self.accelerator.backward)
+        self.optimizer_step = timed("optimizer step", self.accelerator.optimizer_step)
         self.schedulers = Schedulers(trainer, run.module)
         self.managed = [ManagedOptimizer(optimizer, self.step_optimizer) for optimizer in trainer.optimizers]
         self.has_own_backward = overrides(run.module, "backward", Module)

@@ -15,6 +15,7 @@ from torchere.errors import ConfigurationError
 from torchere.loggers import Logger
 from torchere.module import Module
 from torchere.plugins import PrecisionPlugin
+from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.metrics import Metrics, as_tensors
 from torchere.trainer.run import Run
@@ -37,6 +38,8 @@ class TrainerViews:
     max_steps: int
     accumulate_grad_batches: int
     num_sanity_val_steps: int
+    profiler: Profiler
+    quiet: bool
     _run: Run | None
 
     # Devices and ranks
@@ -72,6 +75,15 @@ class TrainerViews:
     @property
     def is_global_zero(self) -> bool:
         return self.strategy.is_global_zero
+
+    @property
+    def speaks(self) -> bool:
+        """Whether bars, tables and notices are shown from here."""
+        return self.is_global_zero and not self.quiet
+
+    @property
+    def scaler(self) -> Any:
+        return getattr(self.precision_plugin, "scaler", None)
 
     @property
     def num_devices(self) -> int:
@@ -131,6 +143,10 @@ class TrainerViews:
         return self.state.stage == TEST.name
 
     @property
+    def evaluating(self) -> bool:
+        return self.validating or self.testing
+
+    @property
     def predicting(self) -> bool:
         return self.state.stage == PREDICT.name
 
@@ -163,6 +179,10 @@ class TrainerViews:
     @property
     def logger(self) -> Logger | None:
         return self.loggers[0] if self.loggers else None
+
+    @logger.setter
+    def logger(self, logger: Logger | None) -> None:
+        self.loggers = [logger] if logger else []
 
     @property
     def log_dir(self) -> str:

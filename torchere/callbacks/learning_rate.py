@@ -1,0 +1,74 @@
+"""Logging learning rates."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torchere.callbacks.base import Callback
+from torchere.errors import ConfigurationError
+from torchere.module import Module
+
+if TYPE_CHECKING:
+    from torchere.trainer import Trainer
+
+
+class LearningRateMonitor(Callback):
+    """Logs each parameter group's rate, as ``lr-Adam`` or ``lr-Adam/pg2``, or under the scheduler's or group's name.
+
+    ``logging_interval`` is ``"step"`` (those that write a log), ``"epoch"``, or None for each scheduler's own.
+    """
+
+    def __init__(
+        self, logging_interval: str | None = None, log_momentum: bool = False, log_weight_decay: bool = False
+    ) -> None:
+        if logging_interval not in (None, "step", "epoch"):
+            raise ConfigurationError(f'logging_interval={logging_interval!r}: choose "step", "epoch" or None.')
+        self.logging_interval = logging_interval
+        self.log_momentum = log_momentum
+        self.log_weight_decay = log_weight_decay
+        self.lrs: dict[str, list[float]] = defaultdict(list)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if not trainer.loggers and not trainer.fast_dev_run:
+            raise ConfigurationError("LearningRateMonitor has no logger to write to. Drop it, or drop logger=False.")
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._log(trainer, "epoch")
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int) -> None:
+        every = trainer.log_every_n_steps
+        if every and (trainer.progress.updates + 1) % every == 0 and not trainer.updates.pending:
+            self._log(trainer, "step")
+
+    def _log(self, trainer: Trainer, moment: str) -> None:
+        values: dict[str, float] = {}
+        for name, optimizer, interval in _optimizers(trainer):
+            if (self.logging_interval or interval or moment) == moment:
+                for number, group in enumerate(optimizer.param_groups, 1):
+                    label = group.get("name") or (f"pg{number}" if len(optimizer.param_groups) > 1 else "")
+                    values |= self._settings(group, f"{name}/{label}" if label else name)
+        trainer.metrics.for_callbacks.update(values)
+        for logger in trainer.loggers if values and trainer.is_global_zero else ():
+            logger.log_metrics(values, trainer.progress.updates)
+
+    def _settings(self, group: dict[str, Any], name: str) -> dict[str, float]:
+        values = {name: float(group["lr"])}
+        self.lrs[name].append(values[name])
+        if self.log_momentum:
+            values[f"{name}-momentum"] = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
+        if self.log_weight_decay:
+            values[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
+        return values
+
+
+def _optimizers(trainer: Trainer) -> Iterator[tuple[str, Any, str | None]]:
+    """Each scheduler's optimizer and then the others, with its name and its scheduler's interval."""
+    found = [(c.name, c.scheduler.optimizer, c.interval) for c in trainer.lr_scheduler_configs]
+    others = [(None, o, None) for o in trainer.optimizers if not any(o is scheduled for _, scheduled, _ in found)]
+    seen: Counter[str] = Counter()
+    for name, optimizer, interval in (*found, *others):
+        kind = type(getattr(optimizer, "optim", optimizer)).__name__  # A sharded one holds the user's.
+        yield name or f"lr-{kind}" + (f"-{seen[kind]}" if seen[kind] else ""), optimizer, interval
+        seen[kind] += name is None

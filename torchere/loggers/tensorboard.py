@@ -1,0 +1,111 @@
+"""Metrics as TensorBoard's event files."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from torch import nn
+
+from torchere.data.nesting import move_to_device
+from torchere.errors import ConfigurationError
+from torchere.loggers.versioned import VersionedLogger, readable
+from torchere.plugins.io.base import Location
+
+
+class TensorBoardLogger(VersionedLogger):
+    """``experiment`` is torch's ``SummaryWriter``, which gets the other keywords. On other ranks it does nothing.
+
+    TensorBoard shows hyperparameters only beside a metric, so ``default_hp_metric`` logs ``hp_metric`` as -1.
+    ``log_graph`` draws the module's graph for its ``example_input_array``.
+    """
+
+    def __init__(
+        self,
+        save_dir: Location,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        log_graph: bool = False,
+        default_hp_metric: bool = True,
+        prefix: str = "",
+        sub_dir: Location | None = None,
+        **writer_options: Any,
+    ) -> None:
+        if not self.is_available():
+            raise ConfigurationError(
+                "TensorBoardLogger needs tensorboard. Run pip install tensorboard, or use CSVLogger."
+            )
+        super().__init__(save_dir, name, version, prefix)
+        self.sub_dir = sub_dir
+        self._draws_graph = log_graph
+        self._default_metrics = {"hp_metric": -1.0} if default_hp_metric else {}
+        self._writer_options = writer_options
+        self._writer: Any = None
+
+    @staticmethod
+    def is_available() -> bool:
+        return find_spec("tensorboard") is not None
+
+    @property
+    def log_dir(self) -> str:
+        return os.path.join(self.version_dir, self.sub_dir) if self.sub_dir else self.version_dir
+
+    @property
+    def experiment(self) -> Any:
+        if not self.writes:
+            return _Idle()
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.claim_folder()
+            self._writer = SummaryWriter(self.log_dir, **self._writer_options)
+        return self._writer
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        writer = self.experiment
+        for name, value in metrics.items():
+            writer.add_scalar(self.prefixed(name), float(value), step)
+
+    def log_hyperparams(
+        self, params: Mapping[str, Any] | Namespace, metrics: Mapping[str, float] | None = None
+    ) -> None:
+        super().log_hyperparams(params)
+        if self.writes and (metrics := self._default_metrics if metrics is None else metrics):
+            from torch.utils.tensorboard.summary import hparams
+
+            self.log_metrics(metrics, 0)
+            for summary in hparams(dict(_flattened(readable(params))), dict(metrics)):  # add_hparams opens a new run.
+                self.experiment.file_writer.add_summary(summary)
+
+    def log_graph(self, model: nn.Module, input_array: Any = None) -> None:
+        if self._draws_graph:
+            example = getattr(model, "example_input_array", None) if input_array is None else input_array
+            if example is None:
+                raise ConfigurationError("log_graph=True needs an input. Set self.example_input_array in __init__.")
+            self.experiment.add_graph(model, move_to_device(example, next(model.parameters()).device))
+
+    def save(self) -> None:
+        if self._writer:
+            self._writer.flush()
+
+    def finalize(self, status: str) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_writer": None}
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value if isinstance(value, (bool, int, float)) else str(value)
+
+
+class _Idle:
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None

@@ -1,0 +1,58 @@
+"""A table of where the time goes."""
+
+from collections import Counter
+from time import perf_counter
+
+import torch
+
+from torchere.console import printable
+from torchere.plugins.io.base import Location
+from torchere.profilers.base import Profiler
+
+
+class SimpleProfiler(Profiler):
+    """Times each action, less those within it, so that the rows add up to the run.
+
+    It waits for a GPU around each action, which slows the run. ``extended=False`` leaves out the calls and means.
+    """
+
+    def __init__(self, dirpath: Location | None = None, filename: str | None = None, extended: bool = True) -> None:
+        super().__init__(dirpath, filename)
+        self.extended = extended
+        self.seconds: dict[str, float] = {}
+        self.calls: Counter[str] = Counter()
+        self._running = ["everything else"]
+        self._since = perf_counter()
+
+    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
+        super().setup(stage, local_rank, log_dir)
+        self.seconds, self.calls, self._since = {}, Counter(), perf_counter()
+
+    def start(self, action_name: str) -> None:
+        self._charge()
+        self._running.append(action_name)
+        self.calls[action_name] += 1
+
+    def stop(self, action_name: str) -> None:
+        self._charge()
+        self._running.remove(action_name)
+
+    def teardown(self, stage: str | None = None) -> None:
+        self._charge()
+
+    def _charge(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        before, self._since = self._since, perf_counter()
+        self.seconds[self._running[-1]] = self.seconds.get(self._running[-1], 0.0) + self._since - before
+
+    def summary(self) -> str:
+        total = sum(self.seconds.values())
+        rows = [("action", "seconds", "share", "calls", "mean ms")]
+        for name, seconds in sorted(self.seconds.items(), key=lambda item: -item[1]):
+            calls = self.calls[name]
+            each = (f"{calls:,}", f"{1000 * seconds / calls:.3f}") if calls else ("", "")
+            rows.append((printable(name), f"{seconds:.3f}", f"{seconds / total:.1%}", *each))
+        width, columns = max(len(row[0]) for row in rows), 5 if self.extended else 3
+        lines = (row[0].ljust(width) + "".join(cell.rjust(11) for cell in row[1:columns]) for row in rows)
+        return "\n".join(line.rstrip() for line in lines)

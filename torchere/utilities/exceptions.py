@@ -1,0 +1,5 @@
+"""Lightning's name for ``ConfigurationError``."""
+
+from torchere.errors import ConfigurationError
+
+MisconfigurationException = ConfigurationError

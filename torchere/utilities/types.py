@@ -1,0 +1,11 @@
+"""Names for annotations."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+STEP_OUTPUT: TypeAlias = Tensor | Mapping[str, Any] | None
+TRAIN_DATALOADERS: TypeAlias = Any
+EVAL_DATALOADERS: TypeAlias = Any
+OptimizerLRScheduler: TypeAlias = Any
