@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-xla lint
+.PHONY: demo test test-xla lint bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py --accelerator cpu --strategy dp --precision 16 --devices 2
@@ -24,6 +24,13 @@ lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+# With the Python whose torch sees the GPU, as it is: nothing is installed.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 # One stamp for each extra of pyproject.toml, so that a target installs only what it needs.
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python

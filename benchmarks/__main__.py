@@ -3,13 +3,18 @@
 import argparse
 import os
 import platform
+from pathlib import Path
 
 import torch
 
-from benchmarks import data_path, memory
+from benchmarks import data_path, memory, overhead, throughput
+from benchmarks.chart import bar_chart
 
-ON_CPU = [data_path.slow_loading, memory.memory_per_rank]
-ON_GPU = [data_path.slow_copying]
+ON_CPU = [
+    *(overhead.tiny_step, overhead.validation_step, overhead.short_epochs, overhead.two_ranks),
+    *(overhead.import_time, overhead.long_run, data_path.slow_loading, memory.memory_per_rank),
+]
+ON_GPU = [data_path.slow_copying, throughput.large_models, throughput.launch_bound]
 
 
 def main() -> None:
@@ -18,6 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure torchere against its peers.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(groups)}; by default, cpu")
     parser.add_argument("--quick", action="store_true", help="only check that they run; the figures mean nothing")
+    parser.add_argument("--chart", type=Path, help="draw the added times into this SVG file")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(groups):
         parser.error(f"no benchmark is called {unknown.pop()!r}; choose from {', '.join(groups)}")
@@ -26,10 +32,14 @@ def main() -> None:
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.device_count() else ""
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores{gpu}\n")
     print("| What | Ratio | Target | Medians |\n|---|---|---|---|")
+    rows = []
     for name in arguments.names or ["cpu"]:
         for benchmark in groups[name]:
             for row in benchmark(arguments.quick):
                 print(row, flush=True)
+                rows.append(row)
+    if arguments.chart:
+        arguments.chart.write_text(bar_chart(rows), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -78,15 +78,16 @@ def slow_loading(quick: bool) -> Iterator[Row]:
 
 def slow_copying(quick: bool) -> Iterator[Row]:
     """Batches in pinned memory, of a size that takes as long to copy as a step takes to compute."""
-    device, steps = torch.device("cuda"), 60
-    model, probe = Product(4096, 4), torch.zeros(2**26).pin_memory()
+    device, steps = torch.device("cpu" if quick else "cuda"), 2 if quick else 60
+    zeros = partial(torch.zeros, pin_memory=not quick)
+    model, probe = Product(8 if quick else 4096, 4), zeros(8 if quick else 2**26)
     idle = Product(1, 1)
     probes = {"step": partial(by_hand, model, [probe[:1]] * 20, device)}
     times = interleaved(probes | {"copy": partial(by_hand, idle, [probe] * 20, device)}, 3)
-    batches = [torch.zeros(int(len(probe) * times["step"] / times["copy"])).pin_memory()] * steps
+    batches = [zeros(1 + int(len(probe) * times["step"] / times["copy"]))] * steps
     rivals = {
         "a loop without overlap": partial(by_hand, model, batches, device),
-        "Trainer": partial(with_trainer, model, lambda: batches, steps, accelerator="cuda"),
+        "Trainer": partial(with_trainer, model, lambda: batches, steps, accelerator=device.type),
     }
     seconds = interleaved(rivals, 5)
     without, ahead = seconds.values()

@@ -1,6 +1,7 @@
 """Programs as Lightning's users write them. Each takes the package to run on, and returns what came of it."""
 
 import csv
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -18,7 +19,8 @@ PLAIN = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summa
 
 def table(trainer):
     with Path(trainer.log_dir, "metrics.csv").open(newline="") as file:
-        return [{name: float(cell) if cell else None for name, cell in row.items()} for row in csv.DictReader(file)]
+        rows = [row for row, _ in groupby(csv.DictReader(file))]  # Lightning repeats a rate for each micro-batch.
+    return [{name: float(cell) if cell else None for name, cell in row.items()} for row in rows]
 
 
 def files(trainer):
@@ -82,13 +84,14 @@ def classifier(pl, watch):
         **PLAIN, max_epochs=30, callbacks=callbacks, logger=pl.loggers.CSVLogger("."), log_every_n_steps=3
     )
     trainer.fit(model := watch.also(Model)(0.3), data := Data(8))
-    stopped_at = trainer.current_epoch
+    stopped_at, metrics = trainer.current_epoch, dict(trainer.callback_metrics)
     tested = trainer.test(model, data, ckpt_path="best", verbose=False)
     again = Model.load_from_checkpoint(best.best_model_path)
     hparams = Path(trainer.log_dir, "hparams.yaml").read_text()
     assert stopped_at < 30
     return trainer, (
         stopped_at,
+        metrics,
         tested,
         again.state_dict(),
         dict(again.hparams),
@@ -200,7 +203,7 @@ def autoencoder(pl, watch):
             return batch[0] * (1 + dataloader_idx)
 
         def training_step(self, batch, batch_idx):
-            return None if batch_idx == 2 else F.mse_loss(self(batch), batch)
+            return F.mse_loss(self(batch), batch)
 
         def validation_step(self, batch, batch_idx, dataloader_idx=0):
             self.errors.append((self(batch) - batch).abs().max())

@@ -24,7 +24,7 @@ def dataset(samples=23):
 
 
 def loader(batch_size=4, samples=23, **arguments):
-    return DataLoader(dataset(samples), batch_size, **arguments)
+    return DataLoader(dataset(samples), batch_size=batch_size, **arguments)
 
 
 def numbers(values, batch_size=1, **arguments):
@@ -136,6 +136,33 @@ class Scalar(pl.Module):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1.0)
+
+
+class Adversaries(pl.Module):
+    automatic_optimization = False
+
+    def __init__(self):
+        super().__init__()
+        self.maker, self.judge = network(), nn.Linear(2, 1)
+        nn.init.ones_(self.judge.weight), nn.init.zeros_(self.judge.bias)
+
+    def losses(self, batch):
+        return (
+            lambda: -self.judge(self.maker(batch[0])).sigmoid().mean(),
+            lambda: (self.judge(self.maker(batch[0]).detach()).sigmoid() - self.judge(batch[1]).sigmoid()).mean(),
+        )
+
+    def training_step(self, batch, batch_idx):
+        for optimizer, loss in zip(self.optimizers(), self.losses(batch), strict=True):
+            with self.toggled_optimizer(optimizer):
+                optimizer.zero_grad()
+                self.manual_backward(loss())
+                self.clip_gradients(optimizer, 0.1)
+                optimizer.step()
+        self.log("samples", len(batch[0]), on_step=False, on_epoch=True, reduce_fx="sum")
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1, momentum=0.9) for part in (self.maker, self.judge)]
 
 
 def plain_loop(batches, epochs=1, dropout=0.0, optimizer=sgd, clip=None, precision="32-true", device="cpu"):

@@ -60,8 +60,8 @@ def test_accumulation_and_clipping_then_a_second_run(apex, level):
     run = apex(level, accumulate_grad_batches=2, gradient_clip_val=0.5)
     run.fit(model := Watched(), loader(), loader())
     assert_same_weights(model.net, expected, TOLERANCES[level])
-    (result,) = run.test(model, loader(), verbose=False)
-    assert result["test_loss"] == pytest.approx(run.callback_metrics["val_loss"].item(), abs=1e-4)
+    validated = run.callback_metrics["val_loss"].item()
+    assert run.test(model, loader(), verbose=False) == [{"test_loss": pytest.approx(validated, abs=1e-4)}]
     assert model.dtypes == {torch.float32 if level == "O0" else torch.float16}
     assert torch.nn.functional.linear is untouched and "forward" not in vars(model.net)
 

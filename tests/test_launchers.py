@@ -77,12 +77,13 @@ assert run.optimizers[0].state[model.net[0].weight]["momentum_buffer"].abs().sum
 run.max_epochs = 2
 run.fit(model, loader(2), loader())
 run.save_checkpoint("by_hand.ckpt")
+validated = run.callback_metrics["val_loss"].item()
 (tested,) = run.test(dataloaders=loader(), verbose=False)
 seen = {
     "refusals": refusals,
     "counters": [run.current_epoch, run.global_step],
     "best": [best.best_model_path, best.best_model_score.item()],
-    "losses": [run.callback_metrics["val_loss"].item(), tested["test_loss"]],
+    "losses": [validated, tested["test_loss"]],
     "weight": model.net[0].weight.tolist(),
 }
 open("seen.json", "w").write(json.dumps(seen))

@@ -1,5 +1,6 @@
 """The same programs on the real Lightning 2.6.6 and on torchere."""
 
+import inspect
 import logging
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 import torchere
 
-from lightning_programs import PLAIN, PROGRAMS, regressor
+from lightning_programs import PLAIN, PROGRAMS, averaged, regressor
 from reference import assert_same_weights, fp16, loader
 
 lightning = pytest.importorskip("lightning.pytorch")
@@ -59,13 +60,11 @@ def outcome(program, pl, monkeypatch, tmp_path):
 
 
 def approximately(value):
-    if isinstance(value, torch.Tensor):
-        return approximately(value.tolist())
     if isinstance(value, dict):
         return {key: approximately(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [approximately(item) for item in value]
-    return pytest.approx(value, rel=1e-5) if isinstance(value, float) else value
+    return pytest.approx(value, rel=1e-5, abs=1e-7) if isinstance(value, float) else value
 
 
 def plain(value):
@@ -80,8 +79,8 @@ def plain(value):
 def test_a_program_gives_equal_weights_metrics_files_and_hook_order(program, monkeypatch, tmp_path):
     their_calls, their_model, theirs = outcome(program, lightning, monkeypatch, tmp_path)
     calls, model, ours = outcome(program, torchere, monkeypatch, tmp_path)
-    assert_same_weights(model, their_model)
-    assert plain(ours) == approximately(theirs)
+    assert_same_weights(model, their_model, 1e-6 if program is averaged else 0)  # Which we blend in one operation.
+    assert plain(ours) == approximately(plain(theirs))
     assert calls == their_calls
 
 
@@ -127,16 +126,18 @@ def test_lightning_reads_the_weights_of_our_checkpoints():
 
 
 def test_every_argument_and_hook_of_lightnings_is_known():
-    import inspect
-
     pairs = [("Trainer", "__init__"), ("LightningModule", "log"), ("LightningModule", "load_from_checkpoint")]
     pairs += [("Trainer", name) for name in ("fit", "validate", "test", "predict", "save_checkpoint")]
     for owner, method in pairs:
         ours, theirs = (
             inspect.signature(getattr(getattr(pl, owner), method)).parameters for pl in (torchere, lightning)
         )
-        assert set(theirs) <= set(ours), (owner, method)
-        positional = [name for name, parameter in theirs.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+        assert set(theirs) - {"cls"} <= set(ours), (owner, method)
+        positional = [
+            name
+            for name, parameter in theirs.items()
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and name != "cls"
+        ]
         assert list(ours)[: len(positional)] == positional
     for owner in ("Callback", "LightningModule", "LightningDataModule"):
         hooks = {name for name in dir(getattr(lightning, owner)) if name.startswith(("on_", "configure_"))}

@@ -24,6 +24,7 @@ from torchere.strategies import DDPStrategy
 from jobs import on_ranks
 from precisions import PRECISIONS, check_precision
 from reference import (
+    Adversaries,
     Net,
     Scalar,
     Stream,
@@ -32,7 +33,6 @@ from reference import (
     dataset,
     fp16,
     loader,
-    network,
     numbers,
     plain_loop,
     trainer,
@@ -488,34 +488,15 @@ def test_an_idle_rank_catches_up_with_what_batch_hooks_did(world):
 
 @on_ranks(2, 3)
 def test_manual_optimisation(world):
-    class Adversaries(pl.Module):
-        automatic_optimization = False
-
-        def __init__(self):
-            super().__init__()
-            self.maker, self.judge = network(), nn.Linear(2, 1)
-            nn.init.ones_(self.judge.weight), nn.init.zeros_(self.judge.bias)
-
-        def training_step(self, batch, batch_idx):
-            losses = (
-                lambda: -self.judge(self.maker(batch[0])).sigmoid().mean(),
-                lambda: (self.judge(self.maker(batch[0]).detach()).sigmoid() - self.judge(batch[1]).sigmoid()).mean(),
-            )
-            for optimizer, loss in zip(self.optimizers(), losses, strict=True):
-                with self.toggled_optimizer(optimizer):
-                    optimizer.zero_grad()
-                    self.manual_backward(loss())
-                    self.clip_gradients(optimizer, 0.1)
-                    optimizer.step()
-            self.log("samples", len(batch[0]), on_step=False, on_epoch=True, reduce_fx="sum")
-
-        def configure_optimizers(self):
-            return [torch.optim.SGD(part.parameters(), 0.1, momentum=0.9) for part in (self.maker, self.judge)]
-
     trainer(devices=1, max_epochs=2).fit(expected := Adversaries(), loader(5 * world))
-    run = fit(model := Adversaries(), loader(5), strategy="ddp_find_unused_parameters_true", max_epochs=2)
-    assert_same_weights(model, expected, 1e-5)
-    assert run.callback_metrics["samples"] == 23
+    for cls in (DDPStrategy, pl.strategies.ZeroRedundancyStrategy):
+        run = fit(model := Adversaries(), loader(5), strategy=cls(find_unused_parameters=True), max_epochs=2)
+        assert_same_weights(model, expected, 1e-5)
+        assert run.callback_metrics["samples"] == 23
+    for precision in (fp16(), "bf16-mixed"):
+        arguments = {"strategy": "ddp_find_unused_parameters_true", "max_epochs": 2, "precision": precision}
+        fit(model := Adversaries(), loader(5), **arguments)
+        assert_same_weights(model, expected, 1e-2)
 
 
 @on_ranks(2)
@@ -533,3 +514,23 @@ def test_prepare_data_runs_once_and_setup_waits(world):
             return loader()
 
     fit(Net(), Data())
+
+
+@on_ranks(2)
+def test_combined_loaders_are_dealt(world):
+    class Model(Scalar):
+        def training_step(self, batch, batch_idx):
+            return self.weight * (batch["tens"].mean() + batch["ones"].mean())
+
+    fit(model := Model(), {"tens": numbers([10, 20, 30, 40, 50]), "ones": numbers([1, 2, 3], num_workers=1)})
+    assert model.gradients == pytest.approx([16.5, 37, 52])
+
+
+@on_ranks(2)
+def test_compiled_steps_and_averaged_weights(world):
+    def averaged():
+        return pl.callbacks.EMAWeightAveraging(decay=0.5)
+
+    trainer(devices=1, callbacks=averaged()).fit(expected := Net(), loader(10))
+    fit(model := Net(), loader(5), compile={"backend": "aot_eager"}, callbacks=averaged())
+    assert_same_weights(model, expected, 1e-5)

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import random
 import shutil
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -288,6 +289,15 @@ def test_fsdp_shards_the_chosen_modules_from_rank_zeros_weights(world):
         sharded(FSDPStrategy(auto_wrap_policy=policy)).test(model, loader(), verbose=False)
         assert [name for name, part in model.named_modules() if isinstance(part, FSDPModule)] == units
         assert torch.equal(whole(model.net[0].weight), Net().net[0].weight)
+
+
+@on_ranks(2)
+def test_compiled_steps(world):
+    warnings.filterwarnings("ignore", "The .grad attribute")  # torch hides it, unless warnings are errors.
+    for strategy in SHARDED[:3]:
+        torch.compiler.reset()
+        sharded(strategy, compile={"backend": "aot_eager"}).fit(model := Net(), loader(5))
+        assert_same_weights(model.net, plain_loop(loader(10)), 1e-5)
 
 
 @on_ranks(2)

@@ -14,6 +14,7 @@ import torchere as pl
 
 from precisions import PRECISIONS, check_precision
 from reference import (
+    Adversaries,
     Net,
     Scalar,
     Stream,
@@ -396,3 +397,17 @@ def test_a_step_adds_few_python_calls():
     bare = per_step(lambda batches: trainer().fit(Bare(), batches))
     assert bare - per_step(by_hand) <= 30
     assert per_step(lambda batches: trainer().fit(Logging(), batches)) - bare <= 10
+
+
+@pytest.mark.parametrize("precision", [name for name in PRECISIONS if name != "user"])
+def test_manual_optimisation_of_a_gan_with_every_precision(precision):
+    expected = Adversaries()
+    optimizers = expected.configure_optimizers()
+    for batch in loader():
+        for optimizer, loss in zip(optimizers, expected.losses(batch), strict=True):
+            expected.zero_grad()
+            loss().backward()
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+            optimizer.step()
+    trainer(precision=fp16() if precision == "16-mixed" else precision).fit(model := Adversaries(), loader())
+    assert_same_weights(model.float(), expected, max(PRECISIONS[precision][1], 1e-6))

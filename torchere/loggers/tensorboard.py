@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from torchere.data.dealing import Ranks
 from torchere.data.nesting import move_to_device
 from torchere.errors import ConfigurationError
 from torchere.loggers.versioned import VersionedLogger, readable
 from torchere.plugins.io.base import Location
+from torchere.plugins.io.torch_io import file_system
 
 
 class TensorBoardLogger(VersionedLogger):
@@ -61,6 +63,12 @@ class TensorBoardLogger(VersionedLogger):
             self.claim_folder()
             self._writer = SummaryWriter(self.log_dir, **self._writer_options)
         return self._writer
+
+    def open(self, ranks: Ranks) -> None:
+        super().open(ranks)
+        system, path = file_system(os.path.join(self.log_dir, "hparams.yaml"))
+        if not system.exists(path):
+            super().log_hyperparams({})
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         writer = self.experiment

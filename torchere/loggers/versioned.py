@@ -66,9 +66,6 @@ class VersionedLogger(Logger):
         self._writes = ranks.global_rank == 0
         if self._writes:
             self.claim_folder()
-            system, path = file_system(os.path.join(self.log_dir, "hparams.yaml"))
-            if not system.exists(path):
-                VersionedLogger.log_hyperparams(self, {})
         self.settle(ranks.broadcast(self.version if self._writes else 0))
 
     def settle(self, version: int | str) -> None:

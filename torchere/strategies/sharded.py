@@ -65,6 +65,10 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
             sending.handle.wait()
             sending.callback()
 
+    def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
+        with self._wrapper.no_sync():
+            super().accumulate(loss, backward)
+
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
         """fairscale sends each gradient as it appears, which is safe only if all appear, in one order on all ranks."""
         trained = {parameter: index for index, parameter in enumerate(self._parameters) if parameter.requires_grad}

@@ -70,7 +70,6 @@ def sanity_check(run: Run) -> None:
     trainer.state.stage = "sanity_check"
     with run.isolated_loaders(VALIDATE), trainer.accelerator.isolated_random_state():
         run.hooks.sanity_check_start()
-        run.hooks.before_validation()
         evaluate(run, VALIDATE, sanity=True)
         run.hooks.sanity_check_end()
     trainer.metrics.set_latest(latest)

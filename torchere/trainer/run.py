@@ -81,6 +81,7 @@ class Run:
     def execute(self) -> Any:
         trainer = self.trainer
         trainer.state.status = "running"
+        trainer.metrics.set_latest({table: {} for table in trainer.metrics.latest()})
         with ExitStack() as cleanup:  # Each step of it happens even if an earlier one fails.
             cleanup.callback(self._release)
             cleanup.callback(trainer.profiler.teardown, self.call.fn)
