@@ -49,6 +49,7 @@ def take_turns(rivals: Mapping[str, Callable[[], float]], rounds: int) -> dict[s
             gc.collect()
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                 results[name].append(rival())
+            gc.freeze()  # Or each collection would walk all that the peers have imported.
     return {name: values[-rounds:] for name, values in results.items()}
 
 

@@ -1,5 +1,6 @@
 """What a Trainer adds to a hand-written loop on the CPU."""
 
+import compileall
 import json
 import socket
 import statistics
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -36,40 +38,41 @@ def against_lightning(
 
 
 def tiny_step(quick: bool) -> Iterator[Row]:
-    data, rounds = tiny.batches(5 if quick else 300), 1 if quick else 41
+    data, rounds = tiny.batches(5 if quick else 200), 0 if quick else 31
     by_hand = partial(tiny.by_hand, data)
     bare = {name: partial(tiny.with_trainer, name, data) for name in TRAINERS}
     others = {"Fabric": tiny.with_fabric, "Accelerate": tiny.with_accelerate, "Ignite": tiny.with_ignite}
     bare |= {name: partial(function, data) for name, function in others.items()}
     yield against_lightning("A tiny step, with no logger, bar or checkpoints", by_hand, bare, rounds, 1 / 10)
 
-    data = tiny.batches(5 if quick else 1000)
+    data = tiny.batches(5 if quick else 500)
     full = {name: partial(tiny.with_trainer, name, data, logs=3, **DEFAULTS) for name in TRAINERS}
     title = "A tiny step, with all defaults and three logs"
-    yield against_lightning(title, partial(tiny.by_hand, data), full, rounds // 3 + 1, 1 / 20)
+    yield against_lightning(title, partial(tiny.by_hand, data), full, rounds // 3, 1 / 20)
 
 
 def validation_step(quick: bool) -> Iterator[Row]:
     data = tiny.batches(5 if quick else 500)
     rivals = {name: partial(tiny.with_trainer, name, data, call="validate") for name in TRAINERS}
     by_hand = partial(tiny.validation_by_hand, data)
-    yield against_lightning("A validation step with one log", by_hand, rivals, 1 if quick else 21, 1 / 5)
+    yield against_lightning("A validation step with one log", by_hand, rivals, 0 if quick else 11, 1 / 5)
 
 
 def short_epochs(quick: bool) -> Iterator[Row]:
-    """5,000 for each, in turns of 500."""
-    epochs = 2 if quick else 500
+    epochs = 2 if quick else 5000
     fit = partial(tiny.with_trainer, data=tiny.batches(1), epochs=epochs, enable_checkpointing=None)
     rivals = {name: partial(fit, name) for name in TRAINERS}
     by_hand = partial(tiny.by_hand, tiny.batches(epochs))
-    yield against_lightning("An epoch of one batch, with its checkpoint", by_hand, rivals, 1 if quick else 10, 1 / 5)
+    yield against_lightning(
+        "Each of 5,000 one-batch epochs, with the default checkpoint", by_hand, rivals, 0 if quick else 1, 1 / 5
+    )
 
 
 def two_ranks(quick: bool) -> Iterator[Row]:
     with socket.create_server(("127.0.0.1", 0)) as server:
         meeting = ("--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}")
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", *meeting)
-    seconds = run_module(__name__, *((5, 0) if quick else (200, 21)), launcher=torchrun)
+    seconds = run_module(__name__, *((5, 0) if quick else (500, 11)), launcher=torchrun)
     ratio = seconds["torchere"] / seconds["by hand"]
     yield Row("A tiny step on two gloo ranks / hand-written DDP", ratio, listing(seconds, "µs"), at_most=1.10)
 
@@ -96,9 +99,11 @@ def measure_on_each_rank(steps: int, rounds: int) -> None:
 
 def import_time(quick: bool) -> Iterator[Row]:
     def after_torch(name: str) -> float:
-        program = f"from time import perf_counter as t; a = t(); import torch; b = t(); import {name}; print((t() - b) / (b - a))"
+        imports = f"a = now(); import torch; b = now(); import {name}"
+        program = f"from time import perf_counter as now; {imports}; print((now() - b) / (b - a))"
         return float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
 
+    compileall.compile_dir(Path(pl.__file__).parent, quiet=1)  # As installing does.
     names = ["torchere"] if quick else ["torchere", "lightning"]
     ratios = interleaved({name: partial(after_torch, name) for name in names}, 0 if quick else 7)
     details = ", ".join(f"{name} {ratio:.1%}" for name, ratio in ratios.items())

@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("--precision", default="32", help=", ".join(pl.StrategyRegistry.available_precisions()))
     parser.add_argument("--devices", default="auto", help='a count, or indices such as "0,1"')
     parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--resume", action="store_true", help="go on from the latest checkpoint, if there is one")
     args = parser.parse_args()
 
     pl.seed_everything(0)
@@ -72,7 +73,7 @@ def main() -> None:
     except pl.ConfigurationError as error:
         parser.error(str(error))
     model = DigitClassifier()
-    trainer.fit(model, DataLoader(train, batch_size=32, shuffle=True))
+    trainer.fit(model, DataLoader(train, batch_size=32, shuffle=True), ckpt_path="last" if args.resume else None)
     (results,) = trainer.test(model, DataLoader(held_out, batch_size=128), verbose=False)
     if trainer.is_global_zero:
         print(f"Held-out accuracy: {results['accuracy']:.1%} on {len(held_out)} images")

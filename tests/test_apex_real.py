@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torchere as pl
+from torchere.testing import check_plugin
 
 from apex_on_cpu import ApexAnywhere, disguised_as_cuda
 from jobs import on_ranks
@@ -106,6 +107,12 @@ def test_a_checkpoint_of_another_precision_reaches_the_master_weights(apex):
     resumed = apex("O2", max_epochs=2)
     resumed.fit(model := Watched(), loader(), ckpt_path="float32.ckpt")
     assert_same_weights(model.net, plain_loop(loader(), epochs=2), 2e-3)
+
+
+@pytest.mark.parametrize("level", TOLERANCES)
+def test_the_conformance_kit(level):
+    with disguised_as_cuda():
+        check_plugin(lambda: ApexAnywhere(level), accelerator="cpu")
 
 
 @on_ranks(2)

@@ -1,6 +1,7 @@
 """Which checkpoints are kept, which one is found, and what happens when one cannot be used."""
 
 import math
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -56,6 +57,21 @@ def test_which_checkpoints_are_kept(options, kept, storage):
     fit(callbacks=ModelCheckpoint("kept", **options), plugins=storage())
     assert files("kept") == [f"{name}.ckpt" for name in kept]
     assert not list(Path().rglob("*.partial"))
+
+
+@pytest.mark.parametrize("ending", [{"max_epochs": 60}, {"max_epochs": -1, "max_steps": 120}])
+def test_of_very_short_epochs_the_default_saves_one_a_second_and_the_last(ending, monkeypatch):
+    class Model(Scored):
+        def on_train_epoch_start(self):
+            clock[0] = self.current_epoch / 16
+
+        def on_save_checkpoint(self, checkpoint):
+            saved.append(self.current_epoch)
+
+    clock, saved = [0], []
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    fit(Model(), **ending)
+    assert saved == [*range(20), 35, 51, 59] and files() == ["checkpoints/epoch=59-step=120.ckpt"]
 
 
 def test_a_score_that_is_nan_is_never_the_best():

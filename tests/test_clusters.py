@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from clusters import free_port, require_programs, torchrun
-from jobs import Job, assert_all_end, run
+from jobs import PYTHON, Job, assert_all_end, run
 from programs import command, pids, reports
 
 pytestmark = pytest.mark.processes
@@ -38,6 +38,17 @@ def test_mpirun():
 def test_srun_on_nodes_of_two_tasks_and_one(slurm):
     run(*slurm("srun", "--nodes=2", "--ntasks=3", *command("train", per_node=False)))
     assert_job("SLURMEnvironment", [[0, 0, 0, 3], [1, 1, 0, 3], [2, 0, 1, 3]], prepared_by=[0])
+
+
+def test_the_self_check_under_srun_and_torchrun(slurm):
+    check = (PYTHON, "-m", "torchere", "check", "--accelerator", "cpu")
+    launchers = {
+        "SLURMEnvironment, 2 ranks on 2 nodes": slurm("srun", "--nodes=2", "--ntasks=2"),
+        "TorchElasticEnvironment, 2 ranks on 1 node": torchrun("--nproc-per-node=2"),
+    }
+    for cluster, launcher in launchers.items():
+        output = run(*launcher, *check).output
+        assert output.count(f"Cluster: {cluster}") == 1 and output.count(" ok\n") == 6, output
 
 
 def test_srun_inside_salloc_is_adopted(slurm):

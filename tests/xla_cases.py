@@ -10,6 +10,7 @@ from torch_xla.debug import metrics
 
 import torchere as pl
 from torchere.callbacks import ModelCheckpoint
+from torchere.testing import check_plugin
 
 from reference import Net, adam, assert_same_weights, loader, plain_loop, trainer
 
@@ -123,6 +124,11 @@ def test_logging_causes_neither_a_wait_nor_a_recompilation():
 def test_what_cannot_work_is_refused(arguments, message):
     with pytest.raises(pl.ConfigurationError, match=message):
         tpu(**arguments)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "tpu-bf16"])
+def test_the_conformance_kit(precision):
+    check_plugin("tpu", precision=precision)
 
 
 def test_auto_does_not_choose_an_emulation():

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from datetime import timedelta
 from enum import Enum
 from functools import reduce
-from importlib import import_module
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy
 import torch
 
 from torchere.errors import CheckpointError
@@ -108,7 +108,7 @@ _BUILDERS: dict[str, Any] = {
     "namespace": lambda items: Namespace(**items),
     "range": lambda parts: range(*parts),
     "timedelta": lambda parts: timedelta(*parts),
-    "numpy": lambda parts: import_module("numpy").array(parts[0], parts[1])[()],
+    "numpy": lambda parts: numpy.array(parts[0], parts[1])[()],
     "enum": lambda parts: _loaded_class(parts[0], Enum)(parts[1]),
     "namedtuple": lambda parts: tuple.__new__(_loaded_class(parts[0], tuple), parts[1]),
     "dataclass": _dataclass,

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any, TypeVar, overload
 
 from torchere.errors import ConfigurationError
@@ -11,6 +12,9 @@ C = TypeVar("C", bound=type)
 
 KINDS = ("accelerator", "strategy", "precision")
 """What a base class may declare as its ``kind``. Each is also the Trainer argument that takes it."""
+
+ENTRY_POINT_GROUP = "torchere.plugins"
+"""An installed package offers a plugin with ``name = "module:Class"`` in this group."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Registry:
         self._aliases[alias] = self.entry(name).name
 
     def _claim(self, name: str, override: bool) -> None:
-        if name in self and not override:
+        if self._find(name) and not override:
             raise ConfigurationError(
                 f"{name!r} already names {self.entry(name).cls.__name__}. "
                 "Choose another name, or pass override=True to replace it."
@@ -89,10 +93,10 @@ class Registry:
 
     def entry(self, name: str | int, kind: str | None = None) -> Entry:
         """What ``name`` is registered as. With ``kind``, a name of another kind is an error."""
-        found = self._find(name)
+        found = self._find(name) or self._load(str(name))
         if found and kind in (None, found.kind):
             return found
-        names = self._names(kind)
+        names = self.names(kind)
         if found:
             problem = f"{name!r} is no {kind}: pass it as {found.kind}={name!r}."
         else:
@@ -118,7 +122,25 @@ class Registry:
         return self._names("precision")
 
     def __contains__(self, name: object) -> bool:
-        return self._find(name) is not None
+        return self._find(name) is not None or name in _installed()
+
+    def names(self, kind: str | None = None) -> list[str]:
+        """Those of one kind or of all, and those of installed plugins, whose kind only importing them would tell."""
+        return sorted({*self._names(kind), *(name for name in _installed() if not self._find(name))})
+
+    def _load(self, name: str) -> Entry | None:
+        if (point := _installed().get(name)) is None:
+            return None
+        try:
+            cls = point.load()
+            if not self._find(name):  # Importing it may have registered it.
+                self.register(name, cls)
+        except Exception as error:
+            raise ConfigurationError(
+                f"The package {point.dist.name} offers {name!r} as {point.value}, which failed to load: "
+                f"{type(error).__name__}: {error}. Reinstall or upgrade that package."
+            ) from error
+        return self._find(name)
 
     def _find(self, name: object) -> Entry | None:
         return self._entries.get(self._aliases.get(str(name), str(name)))
@@ -126,6 +148,10 @@ class Registry:
     def _names(self, kind: str | None) -> list[str]:
         entries = {name: self._find(name) for name in (*self._entries, *self._aliases)}
         return sorted(name for name, entry in entries.items() if entry and kind in (None, entry.kind))
+
+
+def _installed() -> dict[str, Any]:
+    return {point.name: point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
 
 
 StrategyRegistry = Registry()

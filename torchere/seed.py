@@ -3,10 +3,10 @@
 import os
 import random
 import sys
-from importlib import import_module
-from importlib.util import find_spec
+from array import array
 from typing import Any
 
+import numpy
 import torch
 
 from torchere.errors import ConfigurationError
@@ -55,24 +55,24 @@ def reseed_for(rank: int) -> None:
 def _seed_generators(seed: int) -> None:
     random.seed(seed)
     torch.manual_seed(seed)
-    if find_spec("numpy"):
-        import_module("numpy").random.seed(seed)
+    numpy.random.seed(seed)
 
 
 def host_random_state() -> dict[str, Any]:
     """The state of the three generators, as tensors and plain values that a checkpoint can hold."""
     version, words, gauss = random.getstate()
-    state = {"torch": torch.get_rng_state(), "python": (version, torch.tensor(words), gauss)}
-    if numpy := sys.modules.get("numpy"):
-        name, keys, *rest = numpy.random.get_state()
-        state["numpy"] = (name, torch.from_numpy(keys.astype("int64")), *rest)
-    return state
+    packed = torch.frombuffer(array("q", words), dtype=torch.int64)  # torch.tensor would be slow, for every epoch.
+    name, keys, *rest = numpy.random.get_state(legacy=True)
+    return {
+        "torch": torch.get_rng_state(),
+        "python": (version, packed, gauss),
+        "numpy": (name, torch.from_numpy(numpy.asarray(keys, "int64")), *rest),
+    }
 
 
 def set_host_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    if "numpy" in state and (numpy := sys.modules.get("numpy")):
-        name, keys, *rest = state["numpy"]
-        numpy.random.set_state((name, keys.numpy().astype("uint32"), *rest))
+    name, keys, *rest = state["numpy"]
+    numpy.random.set_state((name, keys.numpy().astype("uint32"), *rest))

@@ -223,5 +223,24 @@ class ModelCheckpoint(Monitor):
         return path in self.best_k_models or bool(system.exists(inner))  # The first may still be on its way.
 
 
+class DefaultCheckpoint(ModelCheckpoint):
+    """What a Trainer has if it is given none. Where epochs take milliseconds, it saves once a second, and the last."""
+
+    EPOCHS_ALWAYS_SAVED = 20
+    LEAST_SECONDS_BETWEEN = 1.0
+
+    @property
+    def state_key(self) -> str:
+        return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__)
+
+    def _save_if_epoch_is_due(self, trainer: Trainer) -> None:
+        epochs = trainer.current_epoch + 1
+        is_last = trainer.should_stop or epochs == trainer.max_epochs or 0 <= trainer.max_steps <= trainer.global_step
+        is_late = time.monotonic() - self._saved_at_time >= self.LEAST_SECONDS_BETWEEN
+        is_early = epochs <= self.EPOCHS_ALWAYS_SAVED
+        if is_early or trainer.strategy.reduce_boolean_decision(is_last or is_late, all=False):
+            super()._save_if_epoch_is_due(trainer)
+
+
 def _absolute(path: Location) -> str:
     return os.fspath(path) if "://" in os.fspath(path) else os.path.abspath(os.path.expanduser(path))

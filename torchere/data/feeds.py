@@ -194,7 +194,7 @@ class DealtFeed(Feed):
     def _tap(self) -> Tap:
         per_worker = self.settings.prefetch_factor or self.loader.prefetch_factor or 0
         read_ahead = self.loader.num_workers * per_worker + (self.settings.prefetch_batches or 0)
-        stride = 64 + max(self.ranks.gather_objects(read_ahead, "opening a loader"))
+        stride = max(16, 512 // self.ranks.world_size) + max(self.ranks.gather_objects(read_ahead, "opening a loader"))
         self._dealer = Dealer(loaders.index_sampler(self.loader), self.ranks, stride, self._batch_limit)
         return self._dealer
 

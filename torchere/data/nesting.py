@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_HOST = torch.device("cpu")
+
 
 def children(value: Any) -> dict[Any, Any] | None:
     """What a container holds, by key, index or field name. None for anything else."""
@@ -80,16 +82,17 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
 
 def move_to_device(batch: Any, device: torch.device) -> Any:
     """A copy of ``batch`` on ``device``. An object with a ``to`` method of its own is asked to move itself."""
-    # A copy to the host must finish before it is read, and MPS does not keep the source alive.
-    non_blocking = device.type == "cuda"
+    if type(batch) in (list, tuple) and device == _HOST:  # The usual batch on the CPU has nowhere to go.
+        for item in batch:
+            if type(item) is not Tensor or not item.is_cpu:
+                break
+        else:
+            return batch[:]
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=non_blocking)
-    if type(batch) in (list, tuple):  # The usual batch, spared a call for each tensor.
-        moved = list(batch)
-        for index, item in enumerate(batch):
-            is_tensor = isinstance(item, Tensor)
-            moved[index] = item.to(device, non_blocking=non_blocking) if is_tensor else move_to_device(item, device)
-        return type(batch)(moved)
+        # A copy to the host must finish before it is read, and MPS does not keep the source alive.
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if type(batch) in (list, tuple):
+        return type(batch)([move_to_device(item, device) for item in batch])
     if not isinstance(batch, (Mapping, type)) and callable(getattr(batch, "to", None)):
         result = batch.to(device)
         return batch if result is None else result

@@ -64,7 +64,7 @@ class Reader:
             random_before = rewind and rewind.bookmark.get("random")
             # Without workers the dataset draws from this process's generators, one batch before its time.
             marks_random = self.is_read_ahead_in_this_thread and not self.has_workers
-            tap = self.tap
+            tap, can_tell_more = self.tap, isinstance(self.loader, DataLoader) or self.keeps_own_state
             while self.limit is None or index < self.limit:
                 if marks_random:
                     self._random_before_last_read = random_before or host_random_state()
@@ -77,8 +77,10 @@ class Reader:
                     self.notes.append(
                         (len(indices) if is_list and hasattr(indices, "__len__") else None, indices, None)
                     )
-                else:
+                elif can_tell_more:
                     batch = self._note_untapped(batch, index)
+                else:
+                    self.notes.append((None, None, None))
                 index, random_before = index + 1, None
                 yield batch
                 del batch

@@ -103,8 +103,9 @@ def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
 
 
 def gather_objects(obj: T, purpose: str) -> list[T]:
-    meet(purpose)
-    return _gather(obj)
+    is_empty = type(obj) in (dict, list, set) and not obj
+    (empty_ranks,) = meet(purpose, [is_empty])
+    return [obj] * dist.get_world_size() if empty_ranks == dist.get_world_size() else _gather(obj)
 
 
 def _gather(obj: T) -> list[T]:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
+from torchere.callbacks.model_checkpoint import DefaultCheckpoint
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import overrides
 from torchere.loggers import CSVLogger, Logger, TensorBoardLogger
@@ -92,7 +93,7 @@ def callbacks(given: Any, checkpointing: bool, progress_bar: bool, model_summary
         is_given = any(isinstance(callback, cls) for callback in chosen)
         if is_given and not enabled and cls is not ModelSummary:
             raise ConfigurationError(f"{switch}=False, but callbacks holds a {cls.__name__}. Drop one of the two.")
-        chosen += [cls()] if enabled and not is_given else []
+        chosen += [DefaultCheckpoint() if cls is ModelCheckpoint else cls()] if enabled and not is_given else []
     return in_order(chosen)
 
 

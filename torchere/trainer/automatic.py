@@ -40,9 +40,11 @@ class AutomaticUpdates(Updates):
         self._is_compiled = run.compiler is not None
         self._all_must_step = self.strategy.needs_every_rank_to_step
         self._needs_closure = needs_closure(self.optimizer)
+        self._keeps_loss = self._own_step or self.trainer.progress_bar_callback is not None
         self._rounds: list[tuple[Any, int, int | None]] = []  # Kept only for a closure to evaluate again.
         self._index = 0
-        self._stepped = False
+        self._unit = 0.0
+        self._is_settled = self._stepped = False
 
     def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:
         if not self.pending:
@@ -79,14 +81,17 @@ class AutomaticUpdates(Updates):
             loss = self._weightless(batch, loss, lent, index) if self._all_must_step else None
         if not self.pending:
             self._begin_window(index)
-        if not self._is_settled:
+        if not self._unit and self.world_size == 1:
+            self._unit = weight
+        elif not self._is_settled:
             self._agree_on_unit(weight)
 
         if loss is not None and weight:
-            metrics.latest_loss = detached = loss.detach()
+            if self._keeps_loss:
+                metrics.latest_loss = loss.detach()
             self._weight += weight
             if self._needs_closure:
-                self._weighted_loss += weight * detached.item()
+                self._weighted_loss += weight * loss.item()
             if (share := weight / (self._unit * self._accumulate)) != 1:
                 loss = loss * share
             if hooks.before_backward:
@@ -162,7 +167,9 @@ class AutomaticUpdates(Updates):
     def _finish_gradients(self) -> None:
         trainer, optimizer = self.trainer, self.optimizer
         correction = self._unit * self._accumulate * self.world_size / self._total if self._by_weight else 1.0
-        self.accelerator.finish_gradients(optimizer, 1.0 if abs(correction - 1) < _ROUNDING else correction)
+        is_needed = not -_ROUNDING < correction - 1 < _ROUNDING
+        if is_needed or self.precision.scales_loss:
+            self.accelerator.finish_gradients(optimizer, correction if is_needed else 1.0)
         if self.hooks.before_optimizer_step:
             self.hooks.before_optimizer_step(optimizer)
         if self._own_clipping:

@@ -219,7 +219,8 @@ class Metrics:
     def write_rows(self, rows: list[Row], first_step: int) -> None:
         """Write step values: rank 0's own, except those that were logged with ``sync_dist``."""
         synced = [{n: (float(v), weight, sync) for n, (v, weight, sync) in row.items() if sync} for row in rows]
-        of_ranks = self._trainer.strategy.gather_objects(synced, "writing step metrics")
+        of_ranks = self._trainer.strategy.gather_objects(synced if any(synced) else [], "writing step metrics")
+        of_ranks = [of_rank for of_rank in of_ranks if of_rank]
         for offset, row in enumerate(rows):
             values = {name: value for name, (value, _, _) in row.items()}
             for name in sorted({name for of_rank in of_ranks for name in of_rank[offset]}):

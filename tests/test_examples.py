@@ -1,0 +1,50 @@
+"""Each example runs, and learns."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from jobs import PYTHON, TESTS, Job, run
+
+pytestmark = pytest.mark.processes
+EXAMPLES = TESTS.parent / "examples"
+
+
+def numbers_after(label, output):
+    return [float(number) for number in re.findall(r"\d+\.\d+", output.rpartition(label)[2].splitlines()[0])]
+
+
+def test_digits():
+    output = run(PYTHON, EXAMPLES / "digits.py", "--accelerator=cpu", "--strategy=dp", "--devices=2").output
+    assert numbers_after("Held-out accuracy", output)[0] >= 95
+
+
+def test_gan():
+    """An untrained generator's images are 2.9 from the nearest digit."""
+    output = run(PYTHON, EXAMPLES / "gan.py", "--epochs=40", CUDA_VISIBLE_DEVICES="").output
+    assert numbers_after("Mean distance", output)[0] < 2
+
+
+def test_finetuning_distilgpt2():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except Exception as error:
+        pytest.skip(f"the Hugging Face hub is out of reach: {error}")
+    output = run(PYTHON, EXAMPLES / "finetune_gpt2.py", "--steps=4", "--val-batches=4", timeout=600).output
+    before, after = numbers_after("Held-out perplexity", output)
+    assert after < 0.9 * before
+
+
+def test_the_slurm_job_survives_a_requeue(slurm):
+    shutil.copytree(EXAMPLES, "examples")
+    submit = ("sbatch", "--wait", "--output=log", "examples/slurm_job.sh", "--accelerator=cpu", "--epochs=40")
+    with Job(*slurm(*submit), PYTHON=PYTHON) as job:
+        job.wait_until(lambda: any(Path().rglob("*.ckpt")))
+        slurm.ask("scancel", "--signal=USR1", slurm.ask("squeue", "--noheader", "--format=%i"))
+        assert job.wait() == 0, Path("log").read_text()
+    log = Path("log").read_text()
+    assert "Requeued job" in log and re.search(r"Resuming from \S+interrupted\.ckpt", log) and "\x1b" not in log
+    assert numbers_after("Held-out accuracy", log)[0] >= 95

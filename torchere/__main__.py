@@ -1,0 +1,8 @@
+"""``python -m torchere``."""
+
+import sys
+
+from torchere.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
