@@ -22,7 +22,7 @@ def test_digits():
 
 
 def test_gan():
-    """An untrained generator's images are 2.9 from the nearest digit."""
+    """An untrained generator's images are about 3 from the nearest digit."""
     output = run(PYTHON, EXAMPLES / "gan.py", "--epochs=40", CUDA_VISIBLE_DEVICES="").output
     assert numbers_after("Mean distance", output)[0] < 2
 

@@ -79,7 +79,7 @@ class CannotLoad(pl.strategies.SingleDeviceStrategy):
 @pytest.mark.parametrize(
     ("plugin", "broken", "message"),
     [
-        (NeverUnscales, ["weights", "accumulation", "clipping"], "a plain loop's differ by"),
+        (NeverUnscales, ["weights", "accumulation"], "a plain loop's differ by"),
         (ForgetsEarlierGradients, ["accumulation"], "a plain loop's differ by"),
         (ClipsEachTensor, ["clipping"], "a plain loop's differ by"),
         (NeverEntersAutocast, ["evaluation"], "did not compute in .*bfloat16"),

@@ -84,7 +84,12 @@ class _Trial:
             StrategyRegistry.get(self._plugin) if isinstance(self._plugin, str) else self._plugin and self._plugin()
         )
         plugins = {"plugins": [plugin, *self._arguments.get("plugins", ())]} if plugin else {}
-        settings = {"quiet": True, "logger": False, "enable_checkpointing": False, "max_epochs": _EPOCHS}
+        settings: dict[str, Any] = {
+            "quiet": True,
+            "logger": False,
+            "enable_checkpointing": False,
+            "max_epochs": _EPOCHS,
+        }
         return Trainer(**self._arguments | plugins | settings | arguments)
 
     def _weights_of(self, trainer: Trainer) -> Mapping[str, Tensor]:
