@@ -83,7 +83,7 @@ class _Trial:
         plugin = (
             StrategyRegistry.get(self._plugin) if isinstance(self._plugin, str) else self._plugin and self._plugin()
         )
-        plugins = {"plugins": [plugin, *self._arguments.get("plugins", ())]} if plugin else {}
+        plugins: dict[str, Any] = {"plugins": [plugin, *self._arguments.get("plugins", ())]} if plugin else {}
         settings: dict[str, Any] = {
             "quiet": True,
             "logger": False,
