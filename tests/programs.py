@@ -81,9 +81,9 @@ def train(per_node=True, seconds=0, timeout=None, **arguments):
     torch.manual_seed(0)
     model, data, run = Reporting(), Data(per_node, seconds), trainer(max_epochs=2, **arguments)
     run.fit(model, data)
+    predictions = run.predict(model, loader())  # Before the plain loop, whose backward pass would start CUDA here.
     torch.manual_seed(0)
     assert_same_weights(model.net, plain_loop(loader(3 * run.world_size, shuffle=True), epochs=2), 1e-5)
-    predictions = run.predict(model, loader())
     if run.is_global_zero:
         torch.testing.assert_close(torch.cat(predictions), model(loader().dataset.tensors))
 

@@ -147,3 +147,11 @@ def test_sharded_training_types_on_nccl(world):
             fitted.fit(model := Net(optimizer=adam), loader(), ckpt_path=path)
             fitted.save_checkpoint("first.ckpt")
         assert_same_weights(model.net, plain_loop(loader(), 2, optimizer=adam), 1e-5)
+
+
+def test_a_name_may_be_logged_from_the_host_and_from_the_gpu():
+    class Model(Scalar):
+        def test_step(self, batch, batch_idx):
+            self.log("value", [batch.cpu(), batch, batch.item()][batch_idx % 3])
+
+    assert trainer(accelerator="cuda", devices=1).test(Model(), numbers(range(7))) == [{"value": 3}]

@@ -10,6 +10,8 @@ import torch
 from jobs import PYTHON, Job, run
 from programs import command, reports
 
+pytestmark = pytest.mark.processes
+
 TWO_LOCAL_RANKS = [[0, 0, 0, 2], [1, 1, 0, 2]]
 
 
@@ -52,8 +54,6 @@ def test_prepare_data_may_outlast_the_timeout():
 NOTEBOOK = """
 import json, torch, torchere as pl
 from reference import *
-
-pytestmark = pytest.mark.processes
 from torchere.callbacks import ModelCheckpoint
 
 class InACell(Net):

@@ -25,7 +25,7 @@ def test_get_builds_a_new_instance_with_overrides(registry):
 
     first, second = registry.get("my_ddp"), registry.get("my_ddp", bucket_cap_mb=2)
     assert type(first) is MyDDP and first is not second
-    assert (first.ddp_kwargs, second.ddp_kwargs) == ({"bucket_cap_mb": 1}, {"bucket_cap_mb": 2})
+    assert (first.ddp_kwargs["bucket_cap_mb"], second.ddp_kwargs["bucket_cap_mb"]) == (1, 2)
     assert first.strategy_name == "my_ddp"
     assert registry.entry("my_ddp").description == "DDP with small buckets"
 

@@ -38,5 +38,5 @@ class Monitor(Callback):
         """Otherwise it acts after each validation run, which is right unless that is once an epoch, or never."""
         if choice is not None:
             return choice
-        once_an_epoch = trainer.check_val_every_n_epoch == 1 and repr(trainer.val_check_interval) == "1.0"
+        once_an_epoch = trainer.check_val_every_n_epoch == 1 and trainer.validates_at_epoch_end
         return once_an_epoch or not trainer.num_val_batches

@@ -62,9 +62,8 @@ def _load(run: Run, path: str, check: bool = True) -> dict[str, Any]:
 def _folders(run: Run) -> list[str]:
     trainer = run.trainer
     of_all_versions = (trainer.logger and trainer.logger.root_dir) or os.path.join(trainer.log_dir, "checkpoints")
-    return list(dict.fromkeys(c.given_dirpath or of_all_versions for c in trainer.checkpoint_callbacks)) or [
-        of_all_versions
-    ]
+    folders = [callback.given_dirpath or of_all_versions for callback in trainer.checkpoint_callbacks]
+    return list(dict.fromkeys(folders or [of_all_versions]))
 
 
 def _newest_first(folders: list[str]) -> list[str]:
@@ -85,9 +84,8 @@ def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: s
     differences = []
     if (saved_class := checkpoint.get("model_class")) not in (None, type(run.module).__qualname__):
         differences.append(f"it holds a {saved_class}, not a {type(run.module).__qualname__}")
-    for key in (
-        ("hyper_parameters", "datamodule_hyper_parameters") if run.datamodule is not None else ("hyper_parameters",)
-    ):
+    keys = ["hyper_parameters"] + ["datamodule_hyper_parameters"] * (run.datamodule is not None)
+    for key in keys:
         saved, mine = (map_tensors(dict(source.get(key, {})), Tensor.tolist) for source in (checkpoint, own))
         names = [name for name in saved | mine if not _same(saved.get(name), mine.get(name))]
         differences += [f"{name} was {saved.get(name)!r} and is {mine.get(name)!r}" for name in names]

@@ -29,7 +29,7 @@ def report(trainer: Trainer, call: Call, result: Any) -> dict[str, Any]:
         "metrics": trainer.metrics.latest(),
         "callbacks": [callback.state_dict() for callback in trainer.callbacks],
         "versions": [logger.version for logger in trainer.loggers],
-        "datamodule": call.sources.datamodule and call.sources.datamodule.state_dict(),
+        "datamodule": None if call.sources.datamodule is None else call.sources.datamodule.state_dict(),
     }
     if call.stage == TRAIN:
         file = io.BytesIO()
@@ -78,10 +78,8 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> tuple[str, Any] | None:
         if isinstance(obj, FunctionType) and "<" in obj.__qualname__:
-            return (
-                "local function",
-                None,
-            )  # Such as a schedule. The parent never steps it, and no state holds it.
+            # Such as a schedule. The parent never steps it, and no state holds it.
+            return ("local function", None)
         if isinstance(obj, torch.Tensor) and id(obj) not in self._names and obj.device.type != "cpu":
             return ("tensor", pickle.dumps(obj.detach().cpu()))
         return self._names.get(id(obj))

@@ -65,6 +65,8 @@ class Total:
         self.is_new = True
         if not weight:
             return
+        if isinstance(value, Tensor) and not value.is_cpu and getattr(self.value, "is_cpu", False):
+            self.value = self.value.item()  # The total moves to the device, below.
         if isinstance(value, Tensor) and not isinstance(self.value, Tensor):
             # Long epochs outgrow float32, but MPS and TPUs have nothing wider.
             value = value.to(torch.float64 if value.is_cpu or value.is_cuda else torch.float32)

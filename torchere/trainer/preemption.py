@@ -38,9 +38,7 @@ class Preemption:
         try:
             yield
         except Preempted:
-            if (
-                self._trainer.world_size > 1
-            ):  # Ranks are on their way out, and a late signal must not change their code.
+            if self._trainer.world_size > 1:  # A late signal must not change the ranks' exit code.
                 self._previous = dict.fromkeys(self._previous, signal.SIG_IGN)
             raise
         finally:

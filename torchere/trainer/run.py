@@ -10,18 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from torchere.data.feeds import Feed, open_feed
 from torchere.data.loaders import generators_of
 from torchere.datamodule import DataModule
-from torchere.errors import ConfigurationError, Preempted, warn
-from torchere.hooks import DataHooks, overrides
-from torchere.hyperparameters import storable
+from torchere.errors import ConfigurationError, Preempted
 from torchere.module import Module
 from torchere.plugins.io.base import Location
-from torchere.seed import host_random_state, set_host_random_state
 from torchere.strategies import Step
 from torchere.trainer import arguments, checkpoints, optimizers
 from torchere.trainer.compiling import Compiler, compiled
@@ -30,6 +26,7 @@ from torchere.trainer.finding import find_checkpoint
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.prediction import predict
 from torchere.trainer.preemption import Preemption
+from torchere.trainer.preparation import log_hyperparameters, prepare
 from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE, Stage
 from torchere.trainer.training import TrainingLoop
@@ -94,7 +91,7 @@ class Run:
                 raise
         if self.call.stage == TRAIN:
             self.hooks.fit_end()
-        if self.datamodule:
+        if self.datamodule is not None:
             self.datamodule.teardown(self.call.fn)
         self.hooks.teardown(self.call.fn)
         self._finalize_loggers("success")
@@ -104,20 +101,7 @@ class Run:
 
     def _set_up_and_work(self) -> Any:
         trainer, call = self.trainer, self.call
-        trainer.accelerator.setup_device(trainer.strategy.root_device)
-        for logger in trainer.loggers:
-            logger.open(trainer.strategy)
-        trainer.profiler.setup(call.fn, trainer.global_rank if trainer.world_size > 1 else None, trainer.log_dir)
-        self._prepare_data()
-        self._align_random_state()
-        if self.datamodule:
-            self.datamodule.setup(call.fn)
-        self.hooks.setup(call.fn)
-        self.module.configure_model()
-        if trainer.sync_batchnorm:
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.module)
-        self.module.trainer = trainer  # Also for the submodules that were just built.
-
+        prepare(self)
         checkpoint = find_checkpoint(self)
         if checkpoint:
             self.module.on_load_checkpoint(checkpoint)
@@ -127,7 +111,7 @@ class Run:
         if checkpoint:
             checkpoints.restore_weights(self, checkpoint)
         del checkpoint
-        self._log_hyperparameters()
+        log_hyperparameters(self)
         self.open_feeds(call.stage)
         if not self.feeds[call.stage]:
             return []
@@ -155,7 +139,7 @@ class Run:
             checkpoint.clear()  # It is as large as the model and its optimizers together.
         trainer.infinite_from_the_start = checkpoints.non_finite_weights(self.module)
         self.hooks.fit_start()
-        self._log_hyperparameters()
+        log_hyperparameters(self)
         with (
             self.preemption.listening(),
             torch.enable_grad(),
@@ -163,41 +147,10 @@ class Run:
         ):
             self.loop.fit()
 
-    def _prepare_data(self) -> None:
-        strategy = self.trainer.strategy
-        for owner in (self.datamodule, self.module):
-            if owner is not None and overrides(owner, "prepare_data", DataHooks):
-                is_mine = strategy.local_rank == 0 if owner.prepare_data_per_node else strategy.is_global_zero
-                strategy.wait_for(owner.prepare_data if is_mine else lambda: None)
-
-    def _align_random_state(self) -> None:
-        """Ranks that were seeded alike must draw alike in ``setup``, whatever each has drawn since."""
-        strategy = self.trainer.strategy
-        if strategy.world_size > 1 and len(set(strategy.gather_objects(torch.initial_seed(), "starting a run"))) == 1:
-            set_host_random_state(strategy.broadcast(host_random_state()))
-
-    def _log_hyperparameters(self) -> None:
-        trainer = self.trainer
-        owners = [owner for owner in (self.datamodule, self.module) if owner is not None and owner.hparams]
-        if not trainer.is_global_zero:
-            return
-        logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
-        for logger in trainer.loggers:
-            if logged and trainer.enable_autolog_hparams:
-                logger.log_hyperparams(logged)
-            logger.log_graph(self.module)
-        for owner in owners if self.call.stage == TRAIN else ():
-            if left_out := storable(owner.hparams)[1]:
-                warn(
-                    f"Checkpoints will leave out these hyperparameters of {type(owner).__name__}, which are not plain "
-                    f"data: {', '.join(left_out)}. Pass them to load_from_checkpoint. To silence this, call "
-                    f"save_hyperparameters(ignore={left_out})."
-                )
-
     def _on_exception(self, error: BaseException) -> None:
         self.trainer.state.status = "interrupted"
         try:
-            if self.datamodule:
+            if self.datamodule is not None:
                 self.datamodule.on_exception(error)
             self.hooks.exception(error)
         finally:

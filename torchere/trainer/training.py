@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Mapping
 from contextlib import closing
@@ -21,6 +20,7 @@ from torchere.trainer.places import Places
 from torchere.trainer.ragged import catch_up
 from torchere.trainer.state import TRAIN, VALIDATE, Phase
 from torchere.trainer.updates import Updates
+from torchere.trainer.validation_schedule import may_validate, rounds_between_validations, validation_is_due
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
@@ -47,7 +47,7 @@ class TrainingLoop:
         self.run.open_feeds(VALIDATE)
         if not self.run.feeds[TRAIN]:
             return
-        self._validation_interval(self.run.feeds[TRAIN][0])
+        rounds_between_validations(self.run)  # To refuse a bad interval before any work.
         if not self.places.is_resuming:
             sanity_check(self.run)
         trainer.state.stage = TRAIN.name
@@ -88,7 +88,7 @@ class TrainingLoop:
             progress.phase = Phase.DECISIONS
             self._end_epoch()
         elif progress.phase == Phase.BATCHES:  # Cut short. A checkpoint of it resumes in the middle.
-            if self._stop and self._may_validate():
+            if self._stop and may_validate(self.run):
                 self._validate()
             self._end_epoch()
         if progress.phase == Phase.DECISIONS:
@@ -113,7 +113,7 @@ class TrainingLoop:
     def _rounds(self, feed: Feed) -> bool:
         """Train until the data ends, which returns True, or until it is time to stop."""
         trainer, progress, updates = self.trainer, self.progress, self.updates
-        interval = self._validation_interval(feed)
+        interval = rounds_between_validations(self.run)
         with closing(feed.rounds()) as rounds:
             for batch, size, ragged in rounds:
                 is_last = progress.rounds + 1 == feed.length
@@ -122,8 +122,8 @@ class TrainingLoop:
                 del batch
                 if is_last:
                     continue
-                if interval and self._count_for_validation() % interval == 0:
-                    self._validate_if_due()
+                if interval and validation_is_due(self.run, interval):
+                    self._validate()
                 if self._stop or (not updates.pending and 0 <= trainer.max_steps <= progress.global_step):
                     self.places.freeze()
                     return False
@@ -192,13 +192,11 @@ class TrainingLoop:
 
     def _is_done(self) -> bool:
         trainer, progress = self.trainer, self.progress
-        has_work_pending = progress.epoch_is_complete or (
-            progress.phase and progress.rounds == self.run.feeds[TRAIN][0].length
-        )
-        out_of_steps = 0 <= trainer.max_steps <= progress.global_step and not has_work_pending
-        return (
-            self._stop or out_of_steps or (trainer.max_epochs is not None and 0 <= trainer.max_epochs <= progress.epoch)
-        )
+        # A resumed epoch whose batches are all done still has its validation and its last hooks to come.
+        is_at_epoch_end = progress.epoch_is_complete or progress.rounds == self.run.feeds[TRAIN][0].length != 0
+        out_of_steps = 0 <= trainer.max_steps <= progress.global_step and not is_at_epoch_end
+        out_of_epochs = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= progress.epoch
+        return self._stop or out_of_steps or out_of_epochs
 
     def _agree(self) -> None:
         self._grant(self.trainer.strategy.agree(self.run.wishes()))
@@ -211,51 +209,13 @@ class TrainingLoop:
             self.run.preemption.save_and_exit(*signals)
         if stop:
             trainer.should_stop = True
-            self._stop = progress.epoch >= (trainer.min_epochs or 0) and progress.global_step >= (
-                trainer.min_steps or 0
-            )
+            least_epochs, least_steps = trainer.min_epochs or 0, trainer.min_steps or 0
+            self._stop = progress.epoch >= least_epochs and progress.global_step >= least_steps
 
     # Validation
 
-    def _validation_interval(self, feed: Feed) -> int | None:
-        """In rounds. None means at the end of the epoch."""
-        interval, rounds = self.trainer.val_check_interval, feed.full_length
-        if not self.run.feeds[VALIDATE] or repr(interval) == "1.0":
-            return None
-        if isinstance(interval, float):
-            if rounds is None:
-                raise ConfigurationError(
-                    f"val_check_interval={interval} is a fraction of an epoch, but the training loader has no length. "
-                    "Give it as a number of batches."
-                )
-            return max(1, int(rounds * interval))
-        if self.trainer.check_val_every_n_epoch and interval > (rounds or math.inf):
-            raise ConfigurationError(
-                f"val_check_interval={interval}, but an epoch has only {rounds} batches on each rank. Lower it, or "
-                "pass check_val_every_n_epoch=None to count across epochs."
-            )
-        return interval
-
-    def _count_for_validation(self) -> int:
-        return self.progress.rounds if self.trainer.check_val_every_n_epoch else self.progress.total_rounds
-
-    def _may_validate(self) -> bool:
-        every, progress = self.trainer.check_val_every_n_epoch, self.progress
-        is_its_epoch = not every or (progress.epoch + 1) % every == 0
-        return bool(self.run.feeds[VALIDATE]) and is_its_epoch and progress.validated_at < progress.total_rounds
-
     def _validate_if_due(self) -> None:
-        feed, progress = self.run.feeds[TRAIN][0], self.progress
-        interval = self._validation_interval(feed)
-        if progress.epoch_is_complete:
-            is_due = interval is None or self._count_for_validation() % interval == 0
-        else:  # After the last batch, the epoch's schedulers step first.
-            is_due = (
-                bool(interval)
-                and 0 < progress.rounds != feed.length
-                and self._count_for_validation() % (interval or 1) == 0
-            )
-        if is_due and self._may_validate():
+        if validation_is_due(self.run, rounds_between_validations(self.run)):
             self._validate()
 
     def _validate(self) -> None:

@@ -40,6 +40,7 @@ class TrainerViews:
     num_sanity_val_steps: int
     profiler: Profiler
     quiet: bool
+    val_check_interval: float
     _run: Run | None
 
     # Devices and ranks
@@ -232,6 +233,11 @@ class TrainerViews:
     @property
     def num_training_batches(self) -> float:
         return next(iter(self._rounds(TRAIN)), math.inf)
+
+    @property
+    def validates_at_epoch_end(self) -> bool:
+        """A ``val_check_interval`` of 1.0 is a whole epoch, and one of 1 is a batch."""
+        return isinstance(self.val_check_interval, float) and self.val_check_interval == 1
 
     @property
     def num_val_batches(self) -> list[float]:

@@ -1,0 +1,63 @@
+"""The steps of a run that come before the accelerator sets the module up, and the logging of its settings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from torchere.errors import warn
+from torchere.hooks import DataHooks, overrides
+from torchere.hyperparameters import storable
+from torchere.seed import host_random_state, set_host_random_state
+from torchere.strategies import TrainingTypePlugin
+from torchere.trainer.state import TRAIN
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+
+def prepare(run: Run) -> None:
+    trainer, fn = run.trainer, run.call.fn
+    trainer.accelerator.setup_device(trainer.strategy.root_device)
+    for logger in trainer.loggers:
+        logger.open(trainer.strategy)
+    trainer.profiler.setup(fn, trainer.global_rank if trainer.world_size > 1 else None, trainer.log_dir)
+    for owner in (run.datamodule, run.module):
+        if owner is not None and overrides(owner, "prepare_data", DataHooks):
+            is_mine = trainer.local_rank == 0 if owner.prepare_data_per_node else trainer.is_global_zero
+            trainer.strategy.wait_for(owner.prepare_data if is_mine else lambda: None)
+    _align_random_state(trainer.strategy)
+    if run.datamodule is not None:
+        run.datamodule.setup(fn)
+    run.hooks.setup(fn)
+    run.module.configure_model()
+    if trainer.sync_batchnorm:
+        nn.SyncBatchNorm.convert_sync_batchnorm(run.module)
+    run.module.trainer = trainer  # Also for the submodules that were just built.
+
+
+def _align_random_state(strategy: TrainingTypePlugin) -> None:
+    """Ranks that were seeded alike must draw alike in ``setup``, whatever each has drawn since."""
+    if strategy.world_size > 1 and len(set(strategy.gather_objects(torch.initial_seed(), "starting a run"))) == 1:
+        set_host_random_state(strategy.broadcast(host_random_state()))
+
+
+def log_hyperparameters(run: Run) -> None:
+    trainer = run.trainer
+    if not trainer.is_global_zero:
+        return
+    owners = [owner for owner in (run.datamodule, run.module) if owner is not None and owner.hparams]
+    logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
+    for logger in trainer.loggers:
+        if logged and trainer.enable_autolog_hparams:
+            logger.log_hyperparams(logged)
+        logger.log_graph(run.module)
+    for owner in owners if run.call.stage == TRAIN else ():
+        if left_out := storable(owner.hparams)[1]:
+            warn(
+                f"Checkpoints will leave out these hyperparameters of {type(owner).__name__}, which are not plain "
+                f"data: {', '.join(left_out)}. Pass them to load_from_checkpoint. To silence this, call "
+                f"save_hyperparameters(ignore={left_out})."
+            )
