@@ -70,7 +70,7 @@ def test_the_file_opens_safely_without_torchere():
 
 def test_a_hyperparameter_that_is_no_plain_data_is_named_and_passed_again():
     class Model(Scalar):
-        def __init__(self, activation):
+        def __init__(self, activation=nn.Identity):
             super().__init__()
             self.save_hyperparameters()
 
@@ -79,7 +79,7 @@ def test_a_hyperparameter_that_is_no_plain_data_is_named_and_passed_again():
 
     with pytest.warns(UserWarning, match="not plain data: activation. Pass them to load_from_checkpoint") as caught:
         saved(Model(nn.ReLU))
-    with pytest.raises(pl.CheckpointError, match=r"missing a required argument: 'activation'.*by keyword"):
+    with pytest.raises(pl.CheckpointError, match=r"built with activation, which could not be stored.*by keyword"):
         Model.load_from_checkpoint("model.ckpt")
     assert Model.load_from_checkpoint("model.ckpt", activation=nn.Tanh).hparams.activation is nn.Tanh
 
@@ -94,6 +94,15 @@ def test_hyperparameters_that_came_in_one_argument(container):
 
     model = Model.load_from_checkpoint(saved(Model(container(rate=0.1, depth=2))), depth=3)
     assert model.config == container(rate=0.1, depth=3) and model.hparams.rate == 0.1
+
+
+def test_a_subclass_can_ignore_what_its_base_saved():
+    class Model(Configured):
+        def __init__(self, values):
+            super().__init__(values)
+            self.save_hyperparameters(ignore=["values", "backbone"])
+
+    assert Model(1).hparams == {"rate": 0.1}
 
 
 def test_a_schedule_written_with_numpy_still_loads_safely():

@@ -74,6 +74,19 @@ def test_of_very_short_epochs_the_default_saves_one_a_second_and_the_last(ending
     assert saved == [*range(20), 35, 51, 59] and files() == ["checkpoints/epoch=59-step=120.ckpt"]
 
 
+@pytest.mark.parametrize("interval", [2, None])
+def test_a_checkpoint_by_steps_is_ranked_by_the_validation_of_that_step(interval):
+    saver = ModelCheckpoint(".", "{step}_{weight:.0f}", "weight", every_n_train_steps=2, save_top_k=-1)
+    fit(values=[1] * (4 if interval else 2), max_steps=4, val_check_interval=interval, callbacks=saver)
+    assert files() == ["step=2_weight=-2.ckpt", "step=4_weight=-4.ckpt"]
+
+
+def test_a_run_resumed_into_another_dirpath_keeps_its_own_best():
+    path = fit(callbacks=ModelCheckpoint("first", monitor="score"), max_epochs=2).checkpoint_callback.best_model_path
+    fit(callbacks=ModelCheckpoint("second", monitor="score"), ckpt_path=path)
+    assert files() == ["first/epoch=1-step=4.ckpt", "second/epoch=2-step=6.ckpt"]
+
+
 def test_a_score_that_is_nan_is_never_the_best():
     best = fit(Scored([math.nan, 2, math.nan, 3]), callbacks=ModelCheckpoint(monitor="score")).checkpoint_callback
     assert best.best_model_score == 2 and files() == ["checkpoints/epoch=1-step=4.ckpt"]

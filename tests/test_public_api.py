@@ -9,7 +9,12 @@ PACKAGES = [
     *("", ".accelerators", ".callbacks", ".data", ".loggers", ".plugins", ".plugins.environments", ".plugins.io"),
     *(".plugins.precision", ".profilers", ".strategies", ".strategies.launchers", ".testing", ".utilities"),
 ]
-INTERNAL = {"Trainer.run", "Trainer.updates", "Trainer.training_record"}  # The loops' own. The reference says so.
+INTERNAL = {
+    "Trainer.fit_loop",
+    "Trainer.run",
+    "Trainer.updates",
+    "Trainer.training_record",
+}  # The loops' own. The reference says so.
 
 
 def signature(function):

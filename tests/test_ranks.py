@@ -304,7 +304,7 @@ def test_the_users_order_is_shared_out(world):
 
     class Model(Scalar):
         def on_train_batch_start(self, batch, batch_idx):
-            seen.append(batch.tolist())
+            seen.extend([] if self.trainer.batch_is_borrowed else [batch.tolist()])
 
     data, seen = torch.arange(300.0), []
     fit(Model(), DataLoader(data, 2, sampler=range(7, -1, -1)))
@@ -472,18 +472,26 @@ def test_ranks_draw_different_noise(world):
 
 
 @on_ranks(2)
-def test_an_idle_rank_catches_up_with_what_batch_hooks_did(world):
+def test_an_idle_rank_runs_the_batch_hooks_and_catches_up_with_the_step(world):
     class Model(Scalar):
+        annealed = 1
+
+        def training_step(self, batch, batch_idx):
+            self.weight.data += 100
+            self.trainer.save_checkpoint(f"{self.global_step}.ckpt")
+            return super().training_step(batch, batch_idx)
+
         def on_train_batch_start(self, batch, batch_idx):
             self.trainer.optimizers[0].param_groups[0]["lr"] *= 2
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.weight.data += 100
-            self.trainer.save_checkpoint(f"{self.global_step}.ckpt")
+            self.annealed *= 0.5
+            self.log("batches", float(outputs["loss"] != 0), on_step=False, on_epoch=True, reduce_fx="sum")
 
-    fit(model := Model(), numbers([1, 1, 1]), max_epochs=2)
+    run = fit(model := Model(), numbers([1, 1, 1]), max_epochs=2)
+    assert model.annealed == 1 / 16 and run.callback_metrics["batches"] == 3
     assert model.weight.item() == 400 - (2 + 4 + 8 + 16)
-    assert sorted(path.name for path in Path().glob("*.ckpt")) == ["1.ckpt", "2.ckpt", "3.ckpt", "4.ckpt"]
+    assert sorted(path.name for path in Path().glob("*.ckpt")) == ["0.ckpt", "1.ckpt", "2.ckpt", "3.ckpt"]
 
 
 @on_ranks(2, 3)
@@ -534,3 +542,14 @@ def test_compiled_steps_and_averaged_weights(world):
     trainer(devices=1, callbacks=averaged()).fit(expected := Net(), loader(10))
     fit(model := Net(), loader(5), compile={"backend": "aot_eager"}, callbacks=averaged())
     assert_same_weights(model, expected, 1e-5)
+
+
+@on_ranks(3)
+def test_fast_dev_run_gives_every_rank_a_batch(world):
+    class Model(Net):
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            seen.append(batch_idx)
+
+    seen = []
+    fit(Model(), loader(), loader(), fast_dev_run=True)
+    assert seen == [rank()]

@@ -19,7 +19,7 @@ from torchere.callbacks import EarlyStopping, ModelCheckpoint
 from torchere.data import fetcher, side_stream
 
 from jobs import on_ranks
-from reference import Noisy, Scalar, Thorough, fp16, numbers, trainer, whole
+from reference import Net, Noisy, Scalar, Thorough, assert_same_weights, fp16, loader, numbers, trainer, whole
 
 
 def StatefulDataLoader(*arguments, **options):
@@ -197,7 +197,7 @@ class Seeing(Scalar):
         self.seen = []
 
     def on_train_batch_start(self, batch, batch_idx):
-        self.seen += batch.int().tolist()
+        self.seen += [] if self.trainer.batch_is_borrowed else batch.int().tolist()
 
 
 @on_ranks(3)
@@ -317,3 +317,44 @@ def test_a_checkpoint_from_the_start_of_an_epoch():
         return model.net[0].weight.tolist()
 
     assert weights(0) == weights(1, ckpt_path="0.ckpt") == weights(2, ckpt_path="1.ckpt")
+
+
+class WithEpochHooks(Net):
+    """Its epoch hooks change the rate and the weights, read collected outputs, and choose the data."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+        self.register_buffer("history", torch.zeros(()))
+
+    def on_train_epoch_start(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+        self.net[0].bias.data += 0.1
+
+    def training_step(self, batch, batch_idx):
+        self.losses.append(loss := self.loss(batch))
+        return loss
+
+    def on_train_epoch_end(self):
+        self.trainer.optimizers[0].param_groups[0]["momentum"] *= 0.9
+        if self.trainer.progress.epoch_is_complete:
+            self.history += torch.stack(self.losses).mean().detach()
+        self.losses.clear()
+
+    def train_dataloader(self):
+        return loader(samples=12 - self.current_epoch, shuffle=True)
+
+
+@pytest.mark.parametrize("step", range(1, 12))
+def test_epoch_hooks_act_once_and_see_the_whole_epoch(step):
+    def fit(seed, ckpt_path=None, **arguments):
+        torch.manual_seed(seed)
+        run = trainer(max_epochs=4, reload_dataloaders_every_n_epochs=2, **arguments)
+        run.fit(WithEpochHooks(), ckpt_path=ckpt_path)
+        return run
+
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=step, save_top_k=-1)
+    unbroken = fit(0, callbacks=saver, enable_checkpointing=True)
+    fit(0, max_steps=step).save_checkpoint("cut short.ckpt")
+    for path in (f"step={step}.ckpt", "cut short.ckpt"):
+        assert_same_weights(fit(1, path).model, unbroken.model)

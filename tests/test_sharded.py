@@ -21,7 +21,7 @@ from torchere.strategies import FSDPStrategy, ZeroRedundancyStrategy
 import test_resume
 from jobs import on_ranks
 from precisions import PRECISIONS, check_precision
-from reference import Net, Stream, adam, assert_same_weights, dataset, fp16, loader, plain_loop, trainer, whole
+from reference import Net, Stream, adam, assert_same_weights, dataset, fp16, loader, network, plain_loop, trainer, whole
 from test_updates import lbfgs
 
 SHARDED = ("ddp_zero1", "ddp_sharded", "fsdp", "fsdp_cpu_offload")
@@ -289,6 +289,54 @@ def test_fsdp_shards_the_chosen_modules_from_rank_zeros_weights(world):
         sharded(FSDPStrategy(auto_wrap_policy=policy)).test(model, loader(), verbose=False)
         assert [name for name, part in model.named_modules() if isinstance(part, FSDPModule)] == units
         assert torch.equal(whole(model.net[0].weight), Net().net[0].weight)
+
+
+@on_ranks(2)
+def test_hooks_that_thaw_a_layer_average_a_teacher_call_the_model_and_read_gradients(world):
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.net[0].requires_grad_(False)
+            self.teacher, self.head = network().requires_grad_(False), nn.Linear(2, 2)
+            nn.init.eye_(self.head.weight), nn.init.zeros_(self.head.bias)
+
+        def forward(self, batch):
+            return self.head(self.net(batch[0])) + self.teacher(batch[0])
+
+        def on_train_epoch_start(self):
+            self.net[0].requires_grad_(self.current_epoch > 0)
+
+        def on_before_optimizer_step(self, optimizer):
+            self.norm = pl.utilities.grad_norm(self, 2)["grad_2.0_norm_total"].item()
+
+        @torch.no_grad()
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            for slow, fast in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+                slow.lerp_(fast, 0.5)
+            self.sample = self([torch.ones(1, 4)]).sum().item()
+
+    alone(max_epochs=2).fit(expected := Model(), loader(10))
+    for strategy in ("ddp", *SHARDED[:3]):
+        sharded(strategy, max_epochs=2).fit(model := Model(), loader(5))
+        assert_same_weights(model, expected, 1e-5)
+        assert (model.norm, model.sample) == pytest.approx((expected.norm, expected.sample), abs=1e-5), strategy
+
+
+@on_ranks(2)
+def test_what_sharding_cannot_follow_is_an_error_on_all_ranks(world):
+    class Sampling(Net):
+        def on_train_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self([torch.ones(1, 4)])
+
+    class Growing(Net):
+        def on_train_epoch_start(self):
+            self.trainer.optimizers[0].add_param_group({"params": [self.net[0].weight]})
+
+    with pytest.raises(pl.RankError, match="rank 0 is at 'a call of the sharded model'"):
+        sharded("fsdp").fit(Sampling(), loader())
+    with pytest.raises(pl.ConfigurationError, match="added to the optimizer"):
+        sharded("ddp_sharded").fit(Growing(optimizer=lambda parameters: adam(list(parameters)[1:])), loader())
 
 
 @on_ranks(2)

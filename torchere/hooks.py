@@ -61,7 +61,7 @@ class ModuleHooks:
     def on_train_epoch_start(self) -> None: ...
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        """Not called on a rank that has no batch in this round."""
+        """A rank without a batch is shown another rank's, and ``trainer.batch_is_borrowed`` is True."""
 
     def on_before_zero_grad(self, optimizer: Optimizer) -> None: ...
 
@@ -74,7 +74,7 @@ class ModuleHooks:
         """The gradients are final here, but not yet clipped."""
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        """Not called on a rank that has no batch in this round."""
+        """A rank without a batch is shown another rank's, and ``trainer.batch_is_borrowed`` is True."""
 
     def on_train_epoch_end(self) -> None: ...
 

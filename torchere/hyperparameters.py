@@ -64,6 +64,8 @@ class HyperparametersMixin:
                 )
         ignored = [ignore] if isinstance(ignore, str) else ignore or ()
         self.hparams.update({name: value for name, value in values.items() if name not in ignored})
+        for name in ignored:  # A base class may have saved it.
+            self.hparams.pop(name, None)
         vars(self).update(_hparams_initial=copy.copy(self.hparams), _log_hyperparams=logger)
         if self._hparams_name and isinstance(arguments[self._hparams_name], Namespace):
             vars(self)["_hparams_were_namespace"] = True
@@ -94,10 +96,10 @@ def storable(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[str, Any]:
     if not owner.hparams:
         return {}
-    entries = {
-        "hyper_parameters": storable(owner.hparams)[0],
-        "hparams_name": owner._hparams_name or "kwargs",
-    }
+    stored, left_out = storable(owner.hparams)
+    entries: dict[str, Any] = {"hyper_parameters": stored, "hparams_name": owner._hparams_name or "kwargs"}
+    if left_out:
+        entries["hparams_left_out"] = left_out
     if "_hparams_were_namespace" in vars(owner):
         entries["hparams_container"] = "namespace"
     return {prefix + key: value for key, value in entries.items()}
@@ -106,6 +108,11 @@ def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[st
 def construct(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, Any], prefix: str = "") -> T:
     """Call ``cls`` with the hyperparameters in ``checkpoint``, of which ``overrides`` replace some."""
     signature = inspect.signature(cls.__init__)
+    if missing := [name for name in checkpoint.get(f"{prefix}hparams_left_out", ()) if name not in overrides]:
+        raise CheckpointError(
+            f"The checkpoint's {cls.__name__} was built with {', '.join(missing)}, which could not be stored, and a "
+            "default would make another model. Pass the same to load_from_checkpoint, by keyword."
+        )
     stored = checkpoint.get(f"{prefix}hyper_parameters", {})
     values = {name: from_plain(value) for name, value in stored.items() if name not in overrides}
     if (whole := checkpoint.get(f"{prefix}hparams_name")) in signature.parameters and whole != "kwargs":

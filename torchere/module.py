@@ -202,7 +202,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     @never_compiled
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Every rank's version of each tensor or number in ``data``. See the training type's ``all_gather``."""
-        return self.trainer.strategy.all_gather(_as_tensors(data, self.device), group, sync_grads)
+        return self.trainer.strategy.all_gather(_numbers_to_tensors(data, self.device), group, sync_grads)
 
     def shard(self, layer: L) -> L:
         """In ``configure_model``, pass each block through this once it is built, so the model is never whole."""
@@ -300,8 +300,12 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         return state
 
 
-def _as_tensors(data: Any, device: torch.device) -> Any:
+def _numbers_to_tensors(data: Any, device: torch.device) -> Any:
     if isinstance(data, (bool, int, float)) or (hasattr(data, "__array__") and not isinstance(data, Tensor)):
         return torch.as_tensor(data, device=device)
     items = children(data)
-    return data if items is None else rebuild(data, {key: _as_tensors(item, device) for key, item in items.items()})
+    return (
+        data
+        if items is None
+        else rebuild(data, {key: _numbers_to_tensors(item, device) for key, item in items.items()})
+    )

@@ -49,7 +49,7 @@ class Callback:
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None: ...
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int) -> None:
-        """Not called on a rank that has no batch in this round."""
+        """A rank without a batch is shown another rank's, and ``trainer.batch_is_borrowed`` is True."""
 
     def on_before_zero_grad(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None: ...
 
@@ -62,10 +62,10 @@ class Callback:
         """The gradients are final here, but not yet clipped."""
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        """Not called on a rank that has no batch in this round."""
+        """A rank without a batch is shown another rank's, and ``trainer.batch_is_borrowed`` is True."""
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """Called on every rank after every round, with or without a batch: the place for collectives."""
+        """Called after every round's batch hooks and logging. Unlike them, it needs no batch to be lent."""
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None: ...
 

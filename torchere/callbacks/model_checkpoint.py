@@ -88,6 +88,7 @@ class ModelCheckpoint(Monitor):
         self.last_model_path = ""
         self._saved_at_step = self._seen_step = 0
         self._saved_at_time = 0.0
+        self._awaits_validation = False
 
     @property
     def state_key(self) -> str:
@@ -110,8 +111,8 @@ class ModelCheckpoint(Monitor):
         return {name: copy.copy(getattr(self, name)) for name in names} | {"saved_at_step": self._saved_at_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A resumed run goes on competing with the earlier run's best, wherever those files are."""
-        for name in _KEPT:
+        """A resumed run goes on competing with the earlier run's best, unless it is given another ``dirpath``."""
+        for name in _KEPT if self.given_dirpath in (None, state_dict["dirpath"]) else ():
             setattr(self, name, copy.copy(state_dict[name]))
         self.dirpath = self.dirpath or state_dict["dirpath"]
         self._saved_at_step = state_dict.get("saved_at_step", self._saved_at_step)
@@ -134,12 +135,16 @@ class ModelCheckpoint(Monitor):
             elapsed = timedelta(seconds=time.monotonic() - self._saved_at_time)
             is_late = self.train_time_interval is not None and elapsed >= self.train_time_interval
             is_due = step > before and trainer.strategy.reduce_boolean_decision(is_late, all=False)
-        if is_due:
+        self._awaits_validation = is_due and self.monitor is not None and trainer.validation_follows()
+        if is_due and not self._awaits_validation:
             self._save(trainer, monitor_is_due=False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         in_fit = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if in_fit and not self.acts_at_epoch_end(trainer, self.save_on_train_epoch_end):
+        if in_fit and self._awaits_validation:  # Or these weights would be ranked by the previous run's score.
+            self._awaits_validation = False
+            self._save(trainer, monitor_is_due=False)
+        elif in_fit and not self.acts_at_epoch_end(trainer, self.save_on_train_epoch_end):
             self._save_if_epoch_is_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:

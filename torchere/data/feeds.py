@@ -263,4 +263,4 @@ def _least(*limits: int | None) -> int | None:
 
 
 def _can_be_dealt(loader: Any, settings: FeedSettings) -> bool:
-    return settings.deal and loaders.is_indexed(loader) and not loaders.is_sharded(loader)
+    return settings.deal and loaders.is_indexed(loader) and not loaders.has_distributed_sampler(loader)

@@ -43,7 +43,7 @@ def generators_of(loader: Any) -> list[torch.Generator]:
     return [generator for generator in candidates if isinstance(generator, torch.Generator)]
 
 
-def is_sharded(loader: Any) -> bool:
+def has_distributed_sampler(loader: Any) -> bool:
     return any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(loader))
 
 

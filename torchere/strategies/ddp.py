@@ -89,8 +89,13 @@ class DDPStrategy(DistributedStrategy):
             registry.register(name, cls, f"{description} leave parameters unused", find_unused_parameters=allowed)
 
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        self._build_wrapper(self.ddp_kwargs)
+        return optimizers
+
+    def _build_wrapper(self, options: dict[str, Any]) -> None:
+        self._frozen = [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
         self._gate = LossGate(self.module, self.root_device)
-        self.model = self._ddp = ddp = DistributedDataParallel(self._gate, **self.ddp_kwargs)
+        self.model = self._ddp = ddp = DistributedDataParallel(self._gate, **options)
         # DDP would overwrite buffers between our forward and backward passes, which still need them.
         shared = set(self.shared_buffers() if ddp.broadcast_buffers else ())
         slots = ((owner._buffers, name) for owner in self.module.modules() for name in owner._buffers)
@@ -103,7 +108,16 @@ class DDPStrategy(DistributedStrategy):
         # A hook may compress the votes, and on a GPU the host would have to wait to read them.
         self._votes_ride = hook is None and self.root_device.type == "cpu"
         self._must_record_graph = ddp.static_graph
-        return optimizers
+
+    def _take_in_thawed_parameters(self) -> None:
+        """DDP averages only those that were trainable when it was built."""
+        paused = [parameter for parameter in self._gate.averaged.values() if not parameter.requires_grad]
+        for parameter in paused:  # By toggle_optimizer.
+            parameter.requires_grad_(self._ddp.find_unused_parameters)
+        self._ddp._remove_autograd_hooks()
+        self._build_wrapper(self.ddp_kwargs | {"init_sync": False})
+        for parameter in paused:
+            parameter.requires_grad_(False)
 
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
         # torch.compile then cuts its graphs at DDP's buckets, so that sending gradients overlaps backward.
@@ -120,6 +134,8 @@ class DDPStrategy(DistributedStrategy):
             super().accumulate(loss, backward)
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
+        if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
+            self._take_in_thawed_parameters()
         ddp, gate = self._ddp, self._gate
         self._must_record_graph = False
         rides = self._votes_ride and gate.carry(votes)

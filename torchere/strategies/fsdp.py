@@ -1,6 +1,6 @@
 """Sharded parameters, on torch's FSDP2."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
@@ -18,6 +18,7 @@ from torchere.registry import Registry
 from torchere.strategies import collectives, process_group
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step
 from torchere.strategies.distributed import RAGGED_COLLECTIVE, DistributedStrategy
+from torchere.strategies.fsdp_root import Root
 from torchere.strategies.fsdp_units import Policy, chosen_by, units_of
 from torchere.strategies.graphs import fingerprint, leaves_of
 
@@ -100,7 +101,14 @@ class FSDPStrategy(DistributedStrategy):
             self._layers("auto_wrap_policy")
             for unit in units_of(self.module, self.auto_wrap_policy):
                 self.shard(unit)
-            vars(self.module)[SHARDED_ROOT] = self.shard(_Root(self.module))
+            root: Any = vars(self.module).setdefault(SHARDED_ROOT, self.shard(Root(self.module)))
+            with torch.no_grad():
+                root(lambda: None)  # FSDP takes the first module that runs for the root.
+            root.reshard()
+            units = (part for part in self.module.modules() if hasattr(part, "reshard"))
+            root.serve_calls_outside_steps(
+                [self.module, *(part for part in self.module.children() if list(part.parameters())), *units]
+            )
         self.model = self._root = vars(self.module)[SHARDED_ROOT]
 
     def _layers(self, argument: str) -> list[nn.Module]:
@@ -142,7 +150,7 @@ class FSDPStrategy(DistributedStrategy):
                 'average. Use each in every step, or use strategy="ddp_sharded".'
             )
         if loss is not None:
-            backward(loss)
+            self._root.within_step(partial(backward, loss))  # Which may compute activations again.
         self._root.reshard()
         self.copy_module_state()
         return sums
@@ -212,21 +220,8 @@ class FSDPStrategy(DistributedStrategy):
     def teardown(self) -> None:
         """The shares stay where they are, ready for the next run."""
         if root := vars(self).pop("_root", None):
-            if root.has_run and hasattr(root, "reset_iter_state"):  # After an exception. Older torch lacks it.
+            if hasattr(root, "reset_iter_state"):  # After an exception. Older torch lacks it.
                 root.reset_iter_state()
             for part in root.modules():
                 getattr(part, "reshard", lambda: None)()
         self.release_module(to_host=False)
-
-
-class _Root(nn.Module):
-    """What FSDP takes for the model. Its forward pass is a whole step, whichever methods that calls."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.has_run = False
-
-    def forward(self, step: Callable[[], Any]) -> Any:
-        self.has_run = True
-        return step()

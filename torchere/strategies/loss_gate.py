@@ -27,7 +27,7 @@ class LossGate(nn.Module):
         self.module = module
         ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
         self._ddp_params_and_buffers_to_ignore = [f"module.{name}" for name in ignored]
-        self._averaged = {
+        self.averaged = {
             name: parameter
             for name, parameter in module.named_parameters()
             if parameter.requires_grad and name not in ignored
@@ -53,7 +53,7 @@ class LossGate(nn.Module):
             return loss
         sparse = {layer.weight for layer in self.module.modules() if getattr(layer, "sparse", None) is True}
         no_rows = torch.zeros(0, dtype=torch.long, device=loss.device)
-        for parameter in self._averaged.values():
+        for parameter in self.averaged.values():
             if parameter in sparse:  # DDP expects a sparse gradient here.
                 loss = loss + nn.functional.embedding(no_rows, parameter, sparse=True).sum()
             else:
@@ -63,4 +63,4 @@ class LossGate(nn.Module):
     def unreached_by(self, loss: Tensor) -> list[str]:
         """The names of the parameters that ``loss`` does not depend on."""
         reached = set(leaves_of(loss))
-        return [name for name, parameter in self._averaged.items() if parameter not in reached]
+        return [name for name, parameter in self.averaged.items() if parameter not in reached]

@@ -16,6 +16,9 @@ from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
 
 _GRADIENTS_UNDER_WAY = 6
 
+GRADIENT_IS_WITH_OWNER = "_gradient_is_with_owner"
+"""An attribute of each parameter whose ``grad`` is None on all ranks but one."""
+
 
 class DDPShardedStrategy(OptimizerShardingStrategy):
     """Each rank has the whole model, and only its share of the gradients and of the optimizer's state."""
@@ -47,7 +50,10 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
                 'or use strategy="ddp".'
             )
         sharded: Any = self.shard_optimizer(optimizer)
+        self._optimizer = sharded
         self._own = {parameter for group in sharded.optim.param_groups for parameter in group["params"]}
+        for parameter in self._parameters:
+            vars(parameter)[GRADIENT_IS_WITH_OWNER] = True
         gate = nn.Identity()  # As in ddp, only the loss passes through the wrapper.
         gate.module = self.module
         # With buckets, optimizer.zero_grad() would cut the gradients loose from them, and train silently wrong.
@@ -71,6 +77,11 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
         """fairscale sends each gradient as it appears, which is safe only if all appear, in one order on all ranks."""
+        if sum(len(group["params"]) for group in self._optimizer.param_groups) != len(self._parameters):
+            raise ConfigurationError(
+                f"Parameters were added to the optimizer, which strategy={self.strategy_name!r} cannot follow. Put "
+                'them in from the start, frozen until they are wanted, or use strategy="ddp_zero1".'
+            )
         trained = {parameter: index for index, parameter in enumerate(self._parameters) if parameter.requires_grad}
         order = [] if loss is None else [trained[leaf] for leaf in leaves_of(loss) if leaf in trained]
         mine = fingerprint(order)
@@ -118,4 +129,5 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
             wrapper._setup_backward_hooks()
             for parameter in self._parameters:
                 parameter.data = parameter.data.clone()  # Out of fairscale's flat buffer.
+                del vars(parameter)[GRADIENT_IS_WITH_OWNER]
         super().teardown()

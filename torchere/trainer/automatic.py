@@ -20,7 +20,7 @@ from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.optimizers import needs_closure
-from torchere.trainer.ragged import leaving_no_trace, lend_batch
+from torchere.trainer.ragged import leaving_no_trace, lend
 from torchere.trainer.updates import Updates
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class AutomaticUpdates(Updates):
         self._index = index
         output = loss = None
         weight = 0.0
-        lent = lend_batch(self.run, batch) if ragged and self._all_must_step else NO_BATCH
+        lent = lend(self.run, batch, batch is not NO_BATCH) if ragged and self._all_must_step else NO_BATCH
         if batch is not NO_BATCH:
             forward = self.run.alone(self.run_step) if ragged else self.run_step
             output = forward(self.step, (batch, index)[: self.arity])

@@ -19,6 +19,7 @@ from torchere.plugins.io.base import Location
 from torchere.trainer.lightning_checkpoints import is_lightnings, progress_of, scaler_state
 from torchere.trainer.places import Places
 from torchere.trainer.state import Progress
+from torchere.trainer.user_state import set_schedule
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
@@ -42,7 +43,7 @@ def collect(run: Run, weights_only: bool) -> dict[str, Any]:
             "optimizer_states": [strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
             "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
         }
-        checkpoint |= _without_numpy(states) | {"loops": record}
+        checkpoint |= _without_numpy(states | {"loops": record})
         if precision_state := trainer.precision_plugin.state_dict():
             checkpoint[type(trainer.precision_plugin).__qualname__] = precision_state
     if datamodule is not None:
@@ -139,3 +140,5 @@ def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> No
     else:
         vars(trainer.progress).update(vars(Progress(**checkpoint["loops"]["progress"])))
         places.expect(checkpoint["loops"]["ranks"])
+        if "schedule" in checkpoint["loops"]:
+            set_schedule(trainer, checkpoint["loops"]["schedule"])

@@ -15,7 +15,7 @@ from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.metrics import Row
-from torchere.trainer.ragged import leaving_no_trace, lend_batch
+from torchere.trainer.ragged import leaving_no_trace, lend
 from torchere.trainer.state import VALIDATE, Stage
 
 if TYPE_CHECKING:
@@ -128,7 +128,11 @@ def run_batches(
         done = 0
         with closing(feed.rounds(None if limit < 0 else limit)) as rounds:
             for batch, size, ragged in rounds:
-                lent = lend_batch(run, batch) if ragged and run.trainer.strategy.needs_every_rank_to_step else NO_BATCH
+                lent = (
+                    lend(run, batch, batch is not NO_BATCH)
+                    if ragged and run.trainer.strategy.needs_every_rank_to_step
+                    else NO_BATCH
+                )
                 if batch is not NO_BATCH:
                     (run.alone(of_loader) if ragged else of_loader)(batch, size, feed.batch_index(done))
                 elif lent is not NO_BATCH:

@@ -71,7 +71,7 @@ class Metrics:
         """Validation nests inside a training epoch."""
         outer = self.epoch, self.training_epoch, self.batch, self.row
         self.epoch, self.batch, self.row = _Epoch(training, writes), None, {}
-        self.training_epoch = self.epoch if training else self.training_epoch
+        self.training_epoch = self.epoch if training and writes else self.training_epoch
         try:
             yield
         finally:

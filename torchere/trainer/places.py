@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 from torchere.data.feeds import Feed
 from torchere.data.loaders import generators_of
 from torchere.data.metric_objects import metric_states, set_metric_states
+from torchere.hooks import overrides
+from torchere.module import Module
 from torchere.seed import branch_off
 from torchere.trainer.ledger import merge
 from torchere.trainer.state import TRAIN, VALIDATE, Phase, Stage
 from torchere.trainer.updates import Updates
+from torchere.trainer.user_state import collected_outputs, list_lengths, schedule_of, set_collected_outputs
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
@@ -30,6 +33,7 @@ class Places:
         self._trainer = run.trainer
         self._updates = updates
         self._at_epoch_start: dict[str, Any] = {}
+        self._lists_at_epoch_start: dict[str, int] = {}
         self._saved: list[dict[str, Any]] = []
         self._has_branched = False
         self.frozen: dict[str, Any] | None = None
@@ -58,9 +62,11 @@ class Places:
             }
         if in_epoch and metrics.training_epoch:
             mine["totals"] = {name: total.as_plain() for name, total in metrics.training_epoch.totals.items()}
+        if in_epoch and overrides(self._run.module, "on_train_epoch_end", Module):
+            mine["collected"] = collected_outputs(self._run.module, self._lists_at_epoch_start)
         # At an epoch's end the logged ones are about to be reset.
         logged = {t.metric_path for t in metrics.epoch.totals.values()} if metrics.epoch else set()
-        logged = logged if not in_epoch or metrics.epoch is not metrics.training_epoch else set()
+        logged = set() if in_epoch and metrics.epoch and metrics.epoch.training else logged
         mine["metric_objects"] = {path: s for path, s in metric_states(self._run.module).items() if path not in logged}
         ranks = self._trainer.strategy.gather_objects(mine, "saving a checkpoint")
         return {"progress": self._counters(pending), "ranks": ranks}
@@ -71,7 +77,10 @@ class Places:
         return asdict(replace(progress, rounds=rounds, total_rounds=total, phase=int(progress.phase)))
 
     def freeze(self) -> None:
-        self.frozen = self.record()
+        """An epoch that is cut short still gets its last hooks, which may step a scheduler before its time."""
+        if not self.frozen:
+            is_cut_short = self._trainer.progress.phase == Phase.BATCHES
+            self.frozen = self.record() | ({"schedule": schedule_of(self._trainer)} if is_cut_short else {})
 
     def random_state(self) -> dict[str, Any]:
         """Of the accelerator and of the loaders, which draw a seed whenever they start workers."""
@@ -129,7 +138,7 @@ class Places:
         if not self._has_branched and self._run.feeds[TRAIN][0].dealt and trainer.global_rank:
             branch_off(trainer.global_rank)  # Or all ranks would draw the same dropout masks and noise.
         self._has_branched = True
-        self._at_epoch_start = self.random_state()
+        self._at_epoch_start, self._lists_at_epoch_start = self.random_state(), list_lengths(self._run.module)
         self._run.reload_feeds_if_due(progress.epoch)
         feed = self._run.feeds[TRAIN][0]
         feed.leave_out(0)
@@ -158,8 +167,11 @@ class Places:
     def _take_up_metrics(self) -> None:
         trainer, mine = self._trainer, self._mine
         trainer.metrics.set_latest(mine["metrics"])
+        inherited = self._saved[trainer.global_rank :: trainer.world_size]
+        collected = [place.get("collected", {}) for place in inherited]
+        set_collected_outputs(self._run.module, collected, trainer.strategy.root_device)
+        self._lists_at_epoch_start |= {name: 0 for of_rank in collected for name in of_rank}
         if "totals" in mine:
-            inherited = self._saved[trainer.global_rank :: trainer.world_size]
             trainer.metrics.take_up(merge(place["totals"] for place in inherited))
         if len(self._saved) == trainer.world_size:
             set_metric_states(self._run.module, mine["metric_objects"])

@@ -9,38 +9,49 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchere.data.feeds import NO_BATCH
 from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.data.nesting import map_tensors, move_to_device
+from torchere.trainer.user_state import schedule_of, set_schedule
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
 
 
-def lend_batch(run: Run, batch: Any) -> Any:
-    """For ranks that must run the step without a batch: a copy of the first batch of the round."""
+def lend(run: Run, own: Any, has_batch: bool) -> Any:
+    """``own``; on a rank without a batch, a copy of that of the round's first rank."""
     strategy = run.trainer.strategy
-    source = strategy.gather_objects(batch is not NO_BATCH, "lending a batch").index(True)
-    own = (
-        map_tensors(move_to_device(batch, torch.device("cpu")), torch.clone) if strategy.global_rank == source else None
-    )
-    lent = strategy.broadcast(own, source)
-    return strategy.batch_to_device(lent) if batch is NO_BATCH else None
+    source = strategy.gather_objects(has_batch, "lending a batch").index(True)
+    copied = None
+    if strategy.global_rank == source:
+        copied = move_to_device(map_tensors(own, lambda tensor: tensor.detach().clone()), torch.device("cpu"))
+    lent = strategy.broadcast(copied, source)
+    return own if has_batch else strategy.batch_to_device(lent)
+
+
+@contextmanager
+def unlogged(run: Run, batch: Any) -> Iterator[None]:
+    """Around a hook that is shown a borrowed batch. What it logs, or adds to a metric, counts for nothing."""
+    trainer, metrics = run.trainer, run.trainer.metrics
+    states, latest = metric_states(run.module), metrics.latest()
+    with metrics.collecting(trainer.training, writes=False):
+        metrics.batch, trainer.batch_is_borrowed = (batch, None, None), True
+        try:
+            yield
+        finally:
+            trainer.batch_is_borrowed = False
+    set_metric_states(run.module, states)
+    metrics.set_latest(latest)
 
 
 @contextmanager
 def leaving_no_trace(run: Run, batch: Any) -> Iterator[None]:
-    """Around a step on a lent batch. Logs, metrics, buffers, random state and collected outputs stay as they were."""
-    module, metrics = run.module, run.trainer.metrics
-    states, latest = metric_states(module), metrics.latest()
+    """Around a step on a borrowed batch. Buffers, random state and collected outputs also stay as they were."""
+    module = run.module
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     attributes = {name: value for name, value in vars(module).items() if not name.startswith("_")}
     undo = [step for value in attributes.values() for step in _undoing_changes_to(value)]
-    with run.trainer.accelerator.isolated_random_state(), metrics.collecting(run.trainer.training, writes=False):
-        metrics.batch = (batch, None, None)
+    with run.trainer.accelerator.isolated_random_state(), unlogged(run, batch):
         yield
-    set_metric_states(module, states)
-    metrics.set_latest(latest)
     for buffer, before in buffers:
         buffer.data.copy_(before)
     vars(module).update(attributes)
@@ -58,34 +69,17 @@ def _undoing_changes_to(value: Any) -> Iterator[Callable[[], Any]]:
 
 
 def catch_up(run: Run, had_batch: bool) -> None:
-    """An idle rank ran neither the step nor the batch hooks, which may set a learning rate or average weights.
+    """An idle rank did not run the step, which may have set a learning rate or changed weights itself.
 
     So it takes the weights, buffers, optimizer settings and scheduler states of the first rank that did,
-    and joins in any checkpoint that a hook asked for.
+    and joins in any checkpoint that the step asked for.
     """
     trainer, strategy = run.trainer, run.trainer.strategy
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     source = strategy.gather_objects(had_batch, "the end of a ragged round").index(True)
-    mine: Any = None
-    if strategy.global_rank == source:
-        settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-        mine = (
-            move_to_device(settings, torch.device("cpu")),
-            [s.state_dict() for s in schedulers],
-            run.deferred_saves,
-        )
-    settings, states, saves = strategy.broadcast(mine, source)
+    schedule, saves = strategy.broadcast((schedule_of(trainer), run.deferred_saves), source)
     strategy.copy_module_state(source)
     if not had_batch:
-        for group, setting in zip(groups, settings, strict=True):
-            for key, value in setting.items():
-                if hasattr(group.get(key), "copy_"):
-                    group[key].copy_(value)
-                else:
-                    group[key] = value
-        for scheduler, state in zip(schedulers, states, strict=True):
-            scheduler.load_state_dict(state)
+        set_schedule(trainer, schedule)
     run.deferred_saves = []
     for save in saves:
         trainer.save_checkpoint(*save)

@@ -73,7 +73,6 @@ class Run:
         self.deferred_saves: list[tuple[Any, ...]] = []
         options = trainer.compile_options
         self.compiler = call.compiler or (None if options is None else partial(torch.compile, **options))
-        self._opened_in_epoch = 0
 
     def execute(self) -> Any:
         trainer = self.trainer
@@ -173,13 +172,25 @@ class Run:
         self.feeds[stage] = [
             open_feed(loader, settings, trainer.strategy) for loader, settings in sources.open(stage, trainer)
         ]
-        self._opened_in_epoch = trainer.current_epoch
         if self.feeds[stage]:
             self.resolve_step(stage)  # A signature that does not fit should fail now, not after an epoch.
 
+    def open_training_feeds(self) -> None:
+        """Where loaders are reloaded, a resumed run asks for them as of the epoch that last did."""
+        progress, every = self.trainer.progress, self.trainer.reload_dataloaders_every_n_epochs
+        epoch = progress.epoch
+        if every and epoch:
+            self.call.sources.forget()
+            progress.epoch -= epoch % every
+        try:
+            self.open_feeds(TRAIN)
+            self.open_feeds(VALIDATE)
+        finally:
+            progress.epoch = epoch
+
     def reload_feeds_if_due(self, epoch: int) -> None:
         every = self.trainer.reload_dataloaders_every_n_epochs
-        if every and epoch % every == 0 and epoch != self._opened_in_epoch:
+        if every and epoch and epoch % every == 0:
             self.call.sources.forget()
             self.open_feeds(TRAIN)
             self.open_feeds(VALIDATE)

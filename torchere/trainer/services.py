@@ -12,6 +12,7 @@ from torchere.errors import ConfigurationError, warn
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer import checkpoints
+from torchere.trainer.validation_schedule import validation_follows
 from torchere.trainer.views import TrainerViews
 
 
@@ -67,6 +68,10 @@ class TrainerServices(TrainerViews):
         return value
 
     # Any rank may call these
+
+    def validation_follows(self) -> bool:
+        """Whether validation comes between the round that has just ended and the next."""
+        return validation_follows(self.run)
 
     def say(self, message: str | None) -> None:
         """Tell the user, on rank 0."""

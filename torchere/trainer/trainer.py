@@ -163,7 +163,7 @@ class Trainer(TrainerServices):
         self.optimizers: list[Optimizer] = []
         self.lr_scheduler_configs: list[SchedulerConfig] = []
         self.should_stop = False
-        self.is_last_batch = False
+        self.is_last_batch = self.batch_is_borrowed = False
         self.ckpt_path: str | None = None
         self.final_record: dict[str, Any] | None = None
         self.infinite_from_the_start: list[str] = []
@@ -173,8 +173,8 @@ class Trainer(TrainerServices):
 
     def _shorten_to(self, rounds: int) -> None:
         """A few batches of each stage, with no logs and no checkpoints."""
-        self.limit_train_batches = self.limit_val_batches = self.limit_test_batches = rounds
-        self.limit_predict_batches = self.max_steps = rounds
+        self.limit_train_batches = self.max_steps = rounds
+        self.limit_val_batches = self.limit_test_batches = self.limit_predict_batches = rounds * self.world_size
         self.max_epochs, self.num_sanity_val_steps, self.loggers = 1, 0, []
         self.val_check_interval, self.check_val_every_n_epoch = 1.0, 1
 

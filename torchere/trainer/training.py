@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -17,9 +17,10 @@ from torchere.trainer.automatic import AutomaticUpdates
 from torchere.trainer.evaluation import Interrupted, evaluate, sanity_check
 from torchere.trainer.manual import ManualUpdates
 from torchere.trainer.places import Places
-from torchere.trainer.ragged import catch_up
+from torchere.trainer.ragged import catch_up, lend, unlogged
 from torchere.trainer.state import TRAIN, VALIDATE, Phase
 from torchere.trainer.updates import Updates
+from torchere.trainer.user_state import keeping_restored_state, list_lengths
 from torchere.trainer.validation_schedule import may_validate, rounds_between_validations, validation_is_due
 
 if TYPE_CHECKING:
@@ -43,8 +44,7 @@ class TrainingLoop:
 
     def fit(self) -> None:
         trainer, progress = self.trainer, self.progress
-        self.run.open_feeds(TRAIN)
-        self.run.open_feeds(VALIDATE)
+        self.run.open_training_feeds()
         if not self.run.feeds[TRAIN]:
             return
         rounds_between_validations(self.run)  # To refuse a bad interval before any work.
@@ -76,7 +76,8 @@ class TrainingLoop:
         if progress.phase <= Phase.VALIDATION:
             progress.phase = max(progress.phase, Phase.BATCHES)
             feed.set_epoch(progress.epoch)
-            self.hooks.epoch_start()
+            with keeping_restored_state(self.trainer) if self.places.is_resuming else nullcontext():
+                self.hooks.epoch_start()
         if self.places.is_resuming:
             self.places.return_to_saved(feed, self._validate_if_due)
         if progress.phase == Phase.BATCHES and self._rounds(feed):
@@ -142,17 +143,20 @@ class TrainingLoop:
         if has_batch and run.after_transfer:
             batch = run.after_transfer(batch, 0)
         metrics.batch = (batch, size, None)
-        if has_batch and hooks.batch_start:
-            asked = (run.alone(hooks.batch_start) if ragged else hooks.batch_start)(batch, index)
-            if asked == -1:
-                return self._skip_rest_of_epoch()
+        shown = lend(run, batch, has_batch) if ragged and (hooks.batch_start or hooks.batch_end) else batch
+        if hooks.batch_start:
+            with nullcontext() if has_batch else unlogged(run, shown):
+                if hooks.batch_start(shown, index) == -1:
+                    return self._skip_rest_of_epoch()
         output = self.updates.round(batch, index, size, ragged, is_last)
         progress.rounds += 1
         progress.total_rounds += 1
-        if has_batch and hooks.batch_end:
-            (run.alone(hooks.batch_end) if ragged else hooks.batch_end)(self._for_hooks(output), batch, index)
         if ragged:
             catch_up(run, has_batch)
+        if hooks.batch_end:
+            output = lend(run, self._for_hooks(output), has_batch) if ragged else self._for_hooks(output)
+            with nullcontext() if has_batch else unlogged(run, shown):
+                hooks.batch_end(output, shown, index)
         self._after_round()
         return True
 
@@ -220,16 +224,18 @@ class TrainingLoop:
 
     def _validate(self) -> None:
         progress, module = self.progress, self.run.module
-        before = progress.validated_at, self.places.random_state(), metric_states(module)
-        progress.validated_at = progress.total_rounds
+        validated_at, progress.validated_at = progress.validated_at, progress.total_rounds
+        random_state, states, lengths = self.places.random_state(), metric_states(module), list_lengths(module)
         if not self.updates.pending:
             self.run.hooks.before_validation()
         try:
             evaluate(self.run, VALIDATE, interruptible=not self.updates.pending)
         except Interrupted:  # Save as if it had not begun.
-            progress.validated_at = before[0]
-            self.places.set_random_state(before[1])
-            set_metric_states(module, before[2])
+            progress.validated_at = validated_at
+            self.places.set_random_state(random_state)
+            set_metric_states(module, states)
+            for name, length in lengths.items():
+                del getattr(module, name)[length:]
         self.trainer.state.stage = TRAIN.name
         self._agree()
 

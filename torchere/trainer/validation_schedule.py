@@ -43,8 +43,15 @@ def validation_is_due(run: Run, interval: int | None) -> bool:
     progress = run.trainer.progress
     if interval is None:
         return progress.epoch_is_complete and may_validate(run)
-    rounds = progress.rounds if run.trainer.check_val_every_n_epoch else progress.total_rounds
-    if rounds % interval:
-        return False
     is_within_epoch = 0 < progress.rounds != run.feeds[TRAIN][0].length  # After the last, schedulers step first.
-    return (is_within_epoch or progress.epoch_is_complete) and may_validate(run)
+    return _ends_interval(run, interval) and (is_within_epoch or progress.epoch_is_complete) and may_validate(run)
+
+
+def validation_follows(run: Run) -> bool:
+    interval = rounds_between_validations(run)
+    return may_validate(run) and (run.trainer.is_last_batch if interval is None else _ends_interval(run, interval))
+
+
+def _ends_interval(run: Run, interval: int) -> bool:
+    progress = run.trainer.progress
+    return (progress.rounds if run.trainer.check_val_every_n_epoch else progress.total_rounds) % interval == 0

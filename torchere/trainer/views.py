@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor
 
@@ -120,6 +120,12 @@ class TrainerViews:
     @property
     def datamodule(self) -> DataModule | None:
         return self._run.datamodule if self._run else None
+
+    @property
+    def fit_loop(self) -> NoReturn:
+        raise AttributeError(
+            "torchere has no fit_loop. Set trainer.max_epochs itself; trainer.progress has the counters."
+        )
 
     @property
     def updates(self) -> Updates:

@@ -3,10 +3,18 @@
 import torch
 from torch import Tensor, nn
 
+from torchere.data.nesting import map_tensors, move_to_device
+from torchere.strategies import process_group
+from torchere.strategies.sharded import GRADIENT_IS_WITH_OWNER
+
 
 def grad_norm(module: nn.Module, norm_type: float | str, group_separator: str = "/") -> dict[str, Tensor]:
-    """The norm of each parameter's gradient and of all together, named as Lightning names them."""
+    """The norm of each parameter's gradient and of all together, named as Lightning names them. All ranks call this."""
     order = float(norm_type)
     gradients = {name: p.grad.detach() for name, p in module.named_parameters() if p.grad is not None}
     norms = {f"grad_{order}_norm{group_separator}{name}": grad.norm(order) for name, grad in gradients.items()}
+    norms = map_tensors(norms, lambda norm: getattr(norm, "full_tensor", norm.detach)())
+    if any(hasattr(parameter, GRADIENT_IS_WITH_OWNER) for parameter in module.parameters()):
+        shares = process_group.gather_objects(move_to_device(norms, torch.device("cpu")), "grad_norm")
+        norms = {name: norm for share in shares for name, norm in share.items()}
     return norms | ({f"grad_{order}_norm_total": torch.stack(list(norms.values())).norm(order)} if norms else {})
