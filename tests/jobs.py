@@ -118,7 +118,7 @@ def _launch(module, world_size, root):
     folder = root / f"{module}_on_{world_size}"
     folder.mkdir()
     with Job(PYTHON, "-m", "jobs", module, world_size, folder) as job, suppress(subprocess.TimeoutExpired):
-        job.process.wait(400)
+        job.process.wait(300)
     return folder, job.output
 
 
