@@ -9,7 +9,7 @@ import time
 import traceback
 import warnings
 import weakref
-from collections import UserDict, defaultdict, namedtuple
+from collections import defaultdict, namedtuple
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -40,14 +40,6 @@ class Example:
         object.__setattr__(self, "mask", self.pixels * 2)
 
 
-class Encoding(UserDict):
-    """A stand-in for the BatchEncoding of transformers, whose ``to`` also reaches only the top level."""
-
-    def to(self, device):
-        self.data = {key: value.to(device) if torch.is_tensor(value) else value for key, value in self.items()}
-        return self
-
-
 class Graph:
     def __init__(self, nodes):
         self.nodes = nodes
@@ -68,7 +60,8 @@ def test_a_frozen_dataclass_is_moved_and_only_its_floats_are_cast():
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_containers_keep_their_types_and_every_tensor_moves(device):
     one = torch.ones(2)
-    encoding = Encoding(ids=one, nested={"deep": [one]})
+    Encoding = pytest.importorskip("transformers").BatchEncoding
+    encoding = Encoding({"ids": one, "nested": {"deep": [one]}})
     batch = [Pair(one, None), defaultdict(list, key=(one, "text")), encoding, pack_sequence([one]), Graph(one), None]
     (moved,) = DataFetcher([batch], device)
     assert [type(part) for part in moved] == [Pair, defaultdict, Encoding, PackedSequence, Graph, type(None)]
