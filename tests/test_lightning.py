@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ import torchere
 from lightning_programs import PLAIN, PROGRAMS, averaged, regressor
 from reference import assert_same_weights, fp16, loader
 
+if find_spec("torch_xla"):
+    pytest.skip("with torch_xla installed, Lightning asks a cloud for its TPUs", allow_module_level=True)
 lightning = pytest.importorskip("lightning.pytorch")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 pytestmark = pytest.mark.filterwarnings("ignore")  # Lightning has much advice.
