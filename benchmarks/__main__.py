@@ -36,7 +36,7 @@ def main() -> None:
     for name in arguments.names or ["cpu"]:
         for benchmark in groups[name]:
             for row in benchmark(arguments.quick):
-                print(row, flush=True)
+                print(f"| {row.name} | | | it runs |" if arguments.quick else row, flush=True)
                 rows.append(row)
     if arguments.chart:
         arguments.chart.write_text(bar_chart(rows), encoding="utf-8")
