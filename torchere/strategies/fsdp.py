@@ -20,7 +20,7 @@ from torchere.strategies.base import SHARDED_ROOT, Backward, Step
 from torchere.strategies.distributed import RAGGED_COLLECTIVE, DistributedStrategy
 from torchere.strategies.fsdp_root import Root
 from torchere.strategies.fsdp_units import Policy, chosen_by, units_of
-from torchere.strategies.graphs import fingerprint, leaves_of
+from torchere.strategies.graphs import fingerprint, is_unanimous, leaves_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -144,7 +144,7 @@ class FSDPStrategy(DistributedStrategy):
             [] if loss is None else [leaf.shape for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
         )
         *sums, checksums, squares = self.agree([*votes, *mine])
-        if (checksums, squares) != (mine[0] * self.world_size, mine[1] * self.world_size):
+        if not is_unanimous(mine, (checksums, squares), self.world_size):
             raise RankError(
                 f"The ranks' losses depend on different parameters, which strategy={self.strategy_name!r} cannot "
                 'average. Use each in every step, or use strategy="ddp_sharded".'

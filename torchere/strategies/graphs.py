@@ -1,6 +1,7 @@
 """What a backward pass is going to reach."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,11 @@ def leaves_of(loss: Tensor) -> list[Tensor]:
 
 
 def fingerprint(value: Any) -> tuple[int, int]:
-    """A checksum and its square. Summed over W ranks, both are W times a rank's own only if all had the same."""
+    """A checksum and its square, to be summed over the ranks."""
     checksum = zlib.crc32(repr(value).encode()) % 2**19  # The sum of its squares stays exact in float64.
     return checksum, checksum * checksum
+
+
+def is_unanimous(mine: Sequence[float], sums: Sequence[float], world_size: int) -> bool:
+    """Summed over W ranks, both parts of a fingerprint are W times a rank's own only if all had the same."""
+    return list(sums) == [part * world_size for part in mine]

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from torchere.errors import ConfigurationError, RankError
 from torchere.plugins.environments import ClusterEnvironment
-from torchere.strategies.graphs import fingerprint
+from torchere.strategies.graphs import fingerprint, is_unanimous
 
 T = TypeVar("T")
 
@@ -90,12 +90,12 @@ def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
     """
     if len(numbers) > _MAX_NUMBERS:
         return meet(purpose, numbers[:_MAX_NUMBERS]) + meet(purpose, numbers[_MAX_NUMBERS:])
-    tag, square = fingerprint(purpose)
+    mine = fingerprint(purpose)
     padding = [0] * (_MAX_NUMBERS - len(numbers))
-    message = torch.tensor([tag, square, *numbers, *padding], dtype=torch.float64, device="cpu")
+    message = torch.tensor([*mine, *numbers, *padding], dtype=torch.float64, device="cpu")
     dist.all_reduce(message, group=_groups["host"])
     tags, squares, *sums = message.tolist()
-    if (tags, squares) != (tag * dist.get_world_size(), square * dist.get_world_size()):
+    if not is_unanimous(mine, (tags, squares), dist.get_world_size()):
         purposes = _gather(purpose)
         places = "; ".join(f"rank {purposes.index(other)} is at {other!r}" for other in dict.fromkeys(purposes))
         raise RankError(

@@ -45,13 +45,15 @@ def keeping_restored_state(trainer: Trainer) -> Iterator[None]:
     module, schedule = trainer.lightning_module, schedule_of(trainer)
     saved = chain(module.state_dict().values(), tensors_in([list(o.state.values()) for o in trainer.optimizers]))
     tensors = [(part, part.to("cpu", copy=True)) for part in map(local_part, tensors_in(list(saved)))]
-    states = [(callback, copy.deepcopy(callback.state_dict())) for callback in trainer.callbacks]
+    # The built-in callbacks do nothing twice.
+    users = [callback for callback in trainer.callbacks if not type(callback).__module__.startswith("torchere.")]
+    states = [(callback, copy.deepcopy(callback.state_dict())) for callback in users]
     yield
     for tensor, before in tensors:
         tensor.copy_(before)
     set_schedule(trainer, schedule)
     for callback, state in states:
-        if state and not type(callback).__module__.startswith("torchere."):  # Ours do nothing twice.
+        if state:
             callback.load_state_dict(state)
 
 
