@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
+from torchere.data.forking import checked
 from torchere.data.workers import start_worker
 
 
@@ -81,9 +82,11 @@ def with_sample_counts(loader: DataLoader[Any]) -> DataLoader[Any]:
 
 
 def with_worker_settings(loader: DataLoader[Any], rank: int, prefetch_factor: int | None) -> DataLoader[Any]:
-    """A loader whose workers outlast a pre-emption signal and, unless ``rank`` is 0, draw numbers of their own."""
+    """Its workers surely start, outlast a pre-emption signal and, unless ``rank`` is 0, draw numbers of their own."""
     start = partial(start_worker, rank, loader.worker_init_fn)
-    return _variant(loader, worker_init_fn=start, prefetch_factor=prefetch_factor or loader.prefetch_factor)
+    variant = _variant(loader, worker_init_fn=start, prefetch_factor=prefetch_factor or loader.prefetch_factor)
+    variant.multiprocessing_context = checked(loader.multiprocessing_context)
+    return variant
 
 
 def stop_workers(owner: Any) -> None:

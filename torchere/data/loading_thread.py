@@ -1,14 +1,34 @@
 """Running a loader ahead of its reader, in a thread."""
 
+import os
 import threading
 from collections.abc import Generator, Iterator
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 _PATIENCE = 5.0  # Seconds. A loader stuck in a read cannot be interrupted, and must not hang its reader.
+
+_reading: WeakSet[Any] = WeakSet()
+"""For each loading thread, a lock that it holds while it is in the user's loader."""
+_forking = threading.local()
+
+
+def _pause() -> None:
+    """A dataset takes locks, such as a generator's or a file's. A worker forked in that moment would find them held."""
+    _forking.held = [lock for lock in list(_reading) if lock.acquire(timeout=_PATIENCE)]
+
+
+def _go_on() -> None:
+    while _forking.held:
+        _forking.held.pop().release()
+
+
+if hasattr(os, "fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_go_on, after_in_child=_reading.clear)
 
 
 def load_in_thread(batches: Iterator[Any], depth: int, device: torch.device) -> Generator[Any, None, None]:
@@ -23,6 +43,7 @@ def load_in_thread(batches: Iterator[Any], depth: int, device: torch.device) -> 
     ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
     room = threading.Semaphore(depth)
     closed = threading.Event()
+    _reading.add(reading := threading.RLock())
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
     def load() -> None:
@@ -31,7 +52,8 @@ def load_in_thread(batches: Iterator[Any], depth: int, device: torch.device) -> 
                 torch.cuda.set_device(device)  # Pinning memory would otherwise open the first GPU.
             with torch.inference_mode(inference), torch.set_grad_enabled(grad):
                 while room.acquire() and not closed.is_set():
-                    ready.put((next(batches), None))
+                    with reading:
+                        ready.put((next(batches), None))
         except BaseException as error:
             ready.put((None, error))
 

@@ -48,9 +48,6 @@ def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> N
     if starts_group:
         _share_threads()
         atexit.register(_leave_at_exit)
-        # A gloo thread enters Python just after a collective. A loader's worker that is forked in that
-        # moment could inherit a held lock of the interpreter's, and never start.
-        os.register_at_fork(before=lambda: time.sleep(0.003))
 
 
 def has_joined() -> bool:

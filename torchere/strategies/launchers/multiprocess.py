@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torchere.data.forking import checked
 from torchere.errors import ConfigurationError, Preempted, RankError
 from torchere.plugins.environments import LocalEnvironment
 from torchere.plugins.environments.slurm import can_requeue
@@ -42,7 +43,7 @@ class MultiprocessingLauncher(Launcher):
         receive: Callable[[Any], T],
     ) -> T:
         self._check()
-        context: Any = multiprocessing.get_context(self.method)
+        context = checked(multiprocessing.get_context(self.method))
         with tempfile.TemporaryDirectory(prefix="torchere-") as name:
             folder = Path(name)
             environment.reserve_port()

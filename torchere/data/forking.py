@@ -1,0 +1,62 @@
+"""Forking a process that is known to have started.
+
+A fork copies every lock as it is, but not the thread that would release it. Threads that we cannot pause, such as
+gloo's or a logger's, may hold the interpreter's own lock (python/cpython#112275) or a random generator's. The child
+would wait for that for ever, its rank for the child, and all other ranks for that one.
+"""
+
+import multiprocessing
+from multiprocessing.connection import Connection
+from multiprocessing.context import BaseContext
+from multiprocessing.popen_fork import Popen
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import numpy
+import torch
+
+_PATIENCE = (1, 2, 4, 8, 16, 32)  # Seconds for each attempt. A child that was only slow is replaced without harm.
+
+
+class _CheckedProcess(BaseProcess):
+    """Greets its parent before it touches anything that they share. One that does not is killed and forked again."""
+
+    _start_method = "fork"
+    _pipe: tuple[Connection, Connection]
+
+    def _Popen(self, _: BaseProcess) -> Popen:
+        for seconds in _PATIENCE:
+            self._pipe = to_child, to_parent = multiprocessing.Pipe()
+            with to_child, to_parent:
+                child = Popen(self)
+                if to_child.poll(seconds):
+                    to_child.send(to_child.recv())
+                    return child
+            child.kill()
+            child.wait()
+        raise RuntimeError(
+            f"A process was forked {len(_PATIENCE)} times and never started: another thread holds a lock that it "
+            'needs. Give the DataLoader multiprocessing_context="spawn"; for ranks, use strategy="ddp".'
+        )
+
+    def run(self) -> None:
+        to_child, to_parent = self._pipe
+        to_child.close()
+        torch.get_rng_state()  # These two take the generators' locks.
+        numpy.random.random(0)
+        with to_parent:
+            to_parent.send("started")
+            to_parent.recv()
+        super().run()
+
+
+class _CheckedContext(BaseContext):
+    _name = "fork"
+    Process = _CheckedProcess
+
+
+def checked(context: Any) -> Any:
+    """What to use in place of this multiprocessing context, or of the default one."""
+    actual = context or multiprocessing.get_context()
+    is_stock_fork = actual.get_start_method() == "fork" and actual is multiprocessing.get_context("fork")
+    return _CheckedContext() if is_stock_fork else context
