@@ -47,8 +47,8 @@ class Traced(Thorough):
             self.trace.append(("validated", self.global_step, self.trainer.callback_metrics["val_loss"].item()))
 
     def on_train_epoch_end(self):
-        if self.trainer.progress.epoch_is_complete:
-            super().on_train_epoch_end()
+        super().on_train_epoch_end()
+        if self.trainer.progress.epoch_is_complete:  # The trace is in no state_dict, so nothing would undo this.
             self.trace.append(("epoch", self.trainer.callback_metrics["mean"].item()))
 
     def on_save_checkpoint(self, checkpoint):
@@ -337,24 +337,61 @@ class WithEpochHooks(Net):
 
     def on_train_epoch_end(self):
         self.trainer.optimizers[0].param_groups[0]["momentum"] *= 0.9
-        if self.trainer.progress.epoch_is_complete:
-            self.history += torch.stack(self.losses).mean().detach()
+        self.history += torch.stack(self.losses).mean().detach()
+        self.net[0].weight.data *= 0.9
         self.losses.clear()
 
     def train_dataloader(self):
         return loader(samples=12 - self.current_epoch, shuffle=True)
 
 
-@pytest.mark.parametrize("step", range(1, 12))
-def test_epoch_hooks_act_once_and_see_the_whole_epoch(step):
-    def fit(seed, ckpt_path=None, **arguments):
+class EpochCounter(pl.Callback):
+    def __init__(self):
+        self.counts = {"begun": 0, "ended": torch.zeros(())}
+
+    def on_train_epoch_start(self, trainer, module):
+        self.counts["begun"] += 1
+
+    def on_train_epoch_end(self, trainer, module):
+        self.counts["ended"] += 1
+
+    def state_dict(self):
+        return self.counts
+
+    def load_state_dict(self, state):
+        self.counts = state
+
+
+def check_epoch_hooks(step, averaging=False, **common):
+    def fit(seed, ckpt_path=None, more=(), **arguments):
         torch.manual_seed(seed)
+        callbacks = [EpochCounter(), *more, *[pl.callbacks.EMAWeightAveraging(decay=0.5)] * averaging]
+        arguments |= common | {"callbacks": callbacks, "enable_checkpointing": bool(more)}
         run = trainer(max_epochs=4, reload_dataloaders_every_n_epochs=2, **arguments)
         run.fit(WithEpochHooks(), ckpt_path=ckpt_path)
         return run
 
-    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=step, save_top_k=-1)
-    unbroken = fit(0, callbacks=saver, enable_checkpointing=True)
-    fit(0, max_steps=step).save_checkpoint("cut short.ckpt")
-    for path in (f"step={step}.ckpt", "cut short.ckpt"):
-        assert_same_weights(fit(1, path).model, unbroken.model)
+    unbroken = fit(0, more=[ModelCheckpoint(".", "{step}", every_n_train_steps=step, save_top_k=-1)])
+    stopped = fit(0, max_steps=step)
+    stopped.save_checkpoint("cut short.ckpt")
+    finished = fit(1, "cut short.ckpt", max_steps=step)
+    finished.save_checkpoint("saved again.ckpt")
+    assert_same_weights(finished.model, stopped.model)
+    for path in (f"step={step}.ckpt", "cut short.ckpt", "saved again.ckpt"):
+        resumed = fit(1, path)
+        assert_same_weights(resumed.model, unbroken.model)
+        assert resumed.callbacks[0].counts == {"begun": 4, "ended": 4}
+
+
+@pytest.mark.parametrize("step", range(1, 12))
+def test_epoch_hooks_act_once_and_see_the_whole_epoch(step):
+    check_epoch_hooks(step, averaging=step % 2)
+
+
+@on_ranks(2)
+def test_epoch_hooks_act_once_on_several_ranks(world):
+    for strategy in ("ddp", "fsdp"):
+        Path(strategy).mkdir(exist_ok=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(strategy)
+            check_epoch_hooks(3, strategy=strategy, devices=world)

@@ -20,7 +20,7 @@ from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.optimizers import needs_closure
-from torchere.trainer.ragged import leaving_no_trace, lend
+from torchere.trainer.ragged import RaggedRound, leaving_no_trace
 from torchere.trainer.updates import Updates
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class AutomaticUpdates(Updates):
         self._unit = 0.0
         self._is_settled = self._stepped = False
 
-    def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:
+    def round(self, batch: Any, index: int, size: int | None, ragged: RaggedRound | None, is_last: bool) -> Any:
         if not self.pending:
             self._accumulate = self.trainer.accumulate_grad_batches
         closes = is_last or self.pending + 1 >= self._accumulate
@@ -58,15 +58,17 @@ class AutomaticUpdates(Updates):
         return output
 
     def flush(self) -> None:
-        self._forward_and_backward(NO_BATCH, self._index, None, ragged=False, closes=True)
+        self._forward_and_backward(NO_BATCH, self._index, None, ragged=None, closes=True)
         self._update()
 
-    def _forward_and_backward(self, batch: Any, index: int, size: int | None, ragged: bool, closes: bool) -> Any:
+    def _forward_and_backward(
+        self, batch: Any, index: int, size: int | None, ragged: RaggedRound | None, closes: bool
+    ) -> Any:
         hooks, metrics = self.hooks, self.trainer.metrics
         self._index = index
         output = loss = None
         weight = 0.0
-        lent = lend(self.run, batch, batch is not NO_BATCH) if ragged and self._all_must_step else NO_BATCH
+        lent = ragged.batch if ragged and self._all_must_step else NO_BATCH
         if batch is not NO_BATCH:
             forward = self.run.alone(self.run_step) if ragged else self.run_step
             output = forward(self.step, (batch, index)[: self.arity])
@@ -81,9 +83,7 @@ class AutomaticUpdates(Updates):
             loss = self._weightless(batch, loss, lent, index) if self._all_must_step else None
         if not self.pending:
             self._begin_window(index)
-        if not self._unit and self.world_size == 1:
-            self._unit = weight
-        elif not self._is_settled:
+        if not self._is_settled:
             self._agree_on_unit(weight)
 
         if loss is not None and weight:
@@ -196,7 +196,7 @@ class AutomaticUpdates(Updates):
                 return self.trainer.metrics.latest_loss
             if calls > 1:
                 for position, (batch, index, size) in enumerate(self._rounds, 1):
-                    self._forward_and_backward(batch, index, size, False, closes=position == len(self._rounds))
+                    self._forward_and_backward(batch, index, size, None, closes=position == len(self._rounds))
                 self._finish_gradients()
             # A line search must see one loss, or the ranks would take different steps.
             (weighted_loss,) = self.strategy.agree([self._weighted_loss])

@@ -18,8 +18,6 @@ from torchere.plugins import NativeMixedPrecisionPlugin
 from torchere.plugins.io.base import Location
 from torchere.trainer.lightning_checkpoints import is_lightnings, progress_of, scaler_state
 from torchere.trainer.places import Places
-from torchere.trainer.state import Progress
-from torchere.trainer.user_state import set_schedule
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
@@ -138,7 +136,4 @@ def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> No
         vars(trainer.progress).update(vars(progress_of(checkpoint)))
         places.expect_unrecorded()
     else:
-        vars(trainer.progress).update(vars(Progress(**checkpoint["loops"]["progress"])))
-        places.expect(checkpoint["loops"]["ranks"])
-        if "schedule" in checkpoint["loops"]:
-            set_schedule(trainer, checkpoint["loops"]["schedule"])
+        places.expect(checkpoint["loops"])

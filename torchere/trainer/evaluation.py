@@ -15,7 +15,7 @@ from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.metrics import Row
-from torchere.trainer.ragged import leaving_no_trace, lend
+from torchere.trainer.ragged import RaggedRound, leaving_no_trace
 from torchere.trainer.state import VALIDATE, Stage
 
 if TYPE_CHECKING:
@@ -107,6 +107,7 @@ def run_batches(
     metrics, hooks, feeds = run.trainer.metrics, run.hooks.of[stage], run.feeds[stage]
     step, arity = run.resolve_step(stage)
     run_step = run.trainer.profiler.timed(stage.step, run.trainer.accelerator.run_step)
+    all_must_step = run.trainer.strategy.needs_every_rank_to_step
 
     def run_batch(feed: Feed, loader_index: int, batch: Any, size: int | None, index: int) -> None:
         which = (loader_index,) if len(feeds) > 1 else ()
@@ -128,11 +129,7 @@ def run_batches(
         done = 0
         with closing(feed.rounds(None if limit < 0 else limit)) as rounds:
             for batch, size, ragged in rounds:
-                lent = (
-                    lend(run, batch, batch is not NO_BATCH)
-                    if ragged and run.trainer.strategy.needs_every_rank_to_step
-                    else NO_BATCH
-                )
+                lent = RaggedRound(run, batch).batch if ragged and all_must_step else NO_BATCH
                 if batch is not NO_BATCH:
                     (run.alone(of_loader) if ragged else of_loader)(batch, size, feed.batch_index(done))
                 elif lent is not NO_BATCH:

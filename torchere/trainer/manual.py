@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchere.data.feeds import NO_BATCH
-from torchere.trainer.ragged import leaving_no_trace, lend
+from torchere.trainer.ragged import RaggedRound, leaving_no_trace
 from torchere.trainer.updates import Updates
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ class ManualUpdates(Updates):
         self._ragged = False
         self._guard = ExitStack()
 
-    def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:
-        self._ragged = ragged
-        lent = lend(self.run, batch, batch is not NO_BATCH) if ragged else None
+    def round(self, batch: Any, index: int, size: int | None, ragged: RaggedRound | None, is_last: bool) -> Any:
+        self._ragged = ragged is not None
+        lent = ragged.batch if ragged else None
         if batch is NO_BATCH:
             with leaving_no_trace(self.run, lent):
                 output = self._run_step(lent, index, 0)

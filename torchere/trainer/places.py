@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,16 @@ from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.seed import branch_off
 from torchere.trainer.ledger import merge
+from torchere.trainer.repeated_hooks import BeforeHook, undo
 from torchere.trainer.state import TRAIN, VALIDATE, Phase, Stage
 from torchere.trainer.updates import Updates
-from torchere.trainer.user_state import collected_outputs, list_lengths, schedule_of, set_collected_outputs
+from torchere.trainer.user_state import (
+    collected_outputs,
+    list_lengths,
+    schedule_of,
+    set_collected_outputs,
+    set_schedule,
+)
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
@@ -35,6 +43,8 @@ class Places:
         self._at_epoch_start: dict[str, Any] = {}
         self._lists_at_epoch_start: dict[str, int] = {}
         self._saved: list[dict[str, Any]] = []
+        self._undo: dict[str, Any] | None = None
+        self._before_last_hooks: BeforeHook | None = None
         self._has_branched = False
         self.frozen: dict[str, Any] | None = None
         """The record of the moment when training ended. What runs after it does not move the place."""
@@ -48,9 +58,9 @@ class Places:
     def record(self) -> dict[str, Any]:
         """What a checkpoint holds under ``"loops"``. Rounds that wait for their update are left to be done again."""
         if self.frozen:
-            return self.frozen
+            return self.frozen | (self._before_last_hooks.record() if self._before_last_hooks else {})
         if self._saved:  # Not yet back at the saved place.
-            return {"progress": self._counters(0), "ranks": self._saved}
+            return {"progress": self._counters(0), "ranks": self._saved} | ({"undo": self._undo} if self._undo else {})
         progress, metrics = self._trainer.progress, self._trainer.metrics
         pending = min(self._updates.pending, progress.rounds)
         feeds, in_epoch = self._run.feeds.get(TRAIN), Phase.START < progress.phase < Phase.DECISIONS
@@ -82,6 +92,31 @@ class Places:
             is_cut_short = self._trainer.progress.phase == Phase.BATCHES
             self.frozen = self.record() | ({"schedule": schedule_of(self._trainer)} if is_cut_short else {})
 
+    @contextmanager
+    def ending_early(self) -> Iterator[None]:
+        """Around those last hooks. What they change is noted, for a resumed run to undo."""
+        self._before_last_hooks = BeforeHook(self._trainer, "on_train_epoch_end")
+        try:
+            yield
+            self.frozen = self.record()
+        finally:
+            self._before_last_hooks = None
+
+    def way_back(self) -> Callable[[], None]:
+        """A function that returns to this moment from the middle of a validation run."""
+        progress, module = self._trainer.progress, self._run.module
+        validated_at, random_state = progress.validated_at, self.random_state()
+        states, lengths = metric_states(module), list_lengths(module)
+
+        def go_back() -> None:
+            progress.validated_at = validated_at
+            self.set_random_state(random_state)
+            set_metric_states(module, states)
+            for name, length in lengths.items():
+                del getattr(module, name)[length:]
+
+        return go_back
+
     def random_state(self) -> dict[str, Any]:
         """Of the accelerator and of the loaders, which draw a seed whenever they start workers."""
         state = {"accelerator": self._trainer.accelerator.random_state()}
@@ -109,8 +144,11 @@ class Places:
 
     # Resuming
 
-    def expect(self, ranks: list[dict[str, Any]]) -> None:
-        self._saved = ranks
+    def expect(self, record: dict[str, Any]) -> None:
+        vars(self._trainer.progress).update(record["progress"])
+        self._saved, self._undo = record["ranks"], record.get("undo")
+        if "schedule" in record:
+            set_schedule(self._trainer, record["schedule"])
 
     def expect_unrecorded(self) -> None:
         """Go on from the counters alone, with the random state as it is."""
@@ -129,6 +167,9 @@ class Places:
         trainer, progress = self._trainer, self._trainer.progress
         if self._saved:
             self._tell_if_inexact()
+            if self._undo:  # Only now, because a run with nothing left to train ends as the saved one did.
+                undo(trainer, self._undo)
+                self._undo = None
             if "random" in self._mine:
                 self.set_random_state(self._mine.get("at_epoch_start", self._mine["random"]))
                 self._has_branched = trainer.global_rank < len(self._saved)

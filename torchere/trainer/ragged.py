@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchere.data.feeds import NO_BATCH
 from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.data.nesting import map_tensors, move_to_device
 from torchere.trainer.user_state import schedule_of, set_schedule
@@ -17,15 +18,45 @@ if TYPE_CHECKING:
     from torchere.trainer.run import Run
 
 
-def lend(run: Run, own: Any, has_batch: bool) -> Any:
-    """``own``; on a rank without a batch, a copy of that of the round's first rank."""
-    strategy = run.trainer.strategy
-    source = strategy.gather_objects(has_batch, "lending a batch").index(True)
-    copied = None
-    if strategy.global_rank == source:
-        copied = move_to_device(map_tensors(own, lambda tensor: tensor.detach().clone()), torch.device("cpu"))
-    lent = strategy.broadcast(copied, source)
-    return own if has_batch else strategy.batch_to_device(lent)
+class RaggedRound:
+    """The first rank that has a batch lends to those that have none. All ranks make one, and use it, together."""
+
+    def __init__(self, run: Run, own_batch: Any) -> None:
+        self._run = run
+        self._own_batch = own_batch
+        self.is_idle = own_batch is NO_BATCH
+        self._lender = run.trainer.strategy.gather_objects(self.is_idle, "a ragged round").index(False)
+
+    @cached_property
+    def batch(self) -> Any:
+        """This rank's batch, or the lender's. It is sent when first asked for."""
+        return self.lend(self._own_batch)
+
+    def lend(self, own: Any) -> Any:
+        """``own``; on an idle rank, a copy of the lender's."""
+        strategy, copied = self._run.trainer.strategy, None
+        if strategy.global_rank == self._lender:
+            copied = move_to_device(map_tensors(own, lambda tensor: tensor.detach().clone()), torch.device("cpu"))
+        lent = strategy.broadcast(copied, self._lender)
+        return strategy.batch_to_device(lent) if self.is_idle else own
+
+    def around_hook(self) -> AbstractContextManager[None]:
+        return unlogged(self._run, self.batch) if self.is_idle else nullcontext()
+
+    def catch_up(self) -> None:
+        """An idle rank did not run the step, which may have set a learning rate or changed weights itself.
+
+        So it takes the lender's weights, buffers, optimizer settings and scheduler states, and joins in any
+        checkpoint that the step asked for.
+        """
+        run, trainer = self._run, self._run.trainer
+        schedule, saves = trainer.strategy.broadcast((schedule_of(trainer), run.deferred_saves), self._lender)
+        trainer.strategy.copy_module_state(self._lender)
+        if self.is_idle:
+            set_schedule(trainer, schedule)
+        run.deferred_saves = []
+        for save in saves:
+            trainer.save_checkpoint(*save)
 
 
 @contextmanager
@@ -66,20 +97,3 @@ def _undoing_changes_to(value: Any) -> Iterator[Callable[[], Any]]:
         yield from (value.clear, partial(value.update, dict(value)))
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from _undoing_changes_to(item)
-
-
-def catch_up(run: Run, had_batch: bool) -> None:
-    """An idle rank did not run the step, which may have set a learning rate or changed weights itself.
-
-    So it takes the weights, buffers, optimizer settings and scheduler states of the first rank that did,
-    and joins in any checkpoint that the step asked for.
-    """
-    trainer, strategy = run.trainer, run.trainer.strategy
-    source = strategy.gather_objects(had_batch, "the end of a ragged round").index(True)
-    schedule, saves = strategy.broadcast((schedule_of(trainer), run.deferred_saves), source)
-    strategy.copy_module_state(source)
-    if not had_batch:
-        set_schedule(trainer, schedule)
-    run.deferred_saves = []
-    for save in saves:
-        trainer.save_checkpoint(*save)

@@ -11,16 +11,15 @@ from torch import Tensor
 
 from torchere.data.feeds import NO_BATCH, Feed
 from torchere.data.limits import empty_error
-from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.errors import ConfigurationError, warn
 from torchere.trainer.automatic import AutomaticUpdates
 from torchere.trainer.evaluation import Interrupted, evaluate, sanity_check
 from torchere.trainer.manual import ManualUpdates
 from torchere.trainer.places import Places
-from torchere.trainer.ragged import catch_up, lend, unlogged
+from torchere.trainer.ragged import RaggedRound
+from torchere.trainer.repeated_hooks import repeating_epoch_start
 from torchere.trainer.state import TRAIN, VALIDATE, Phase
 from torchere.trainer.updates import Updates
-from torchere.trainer.user_state import keeping_restored_state, list_lengths
 from torchere.trainer.validation_schedule import may_validate, rounds_between_validations, validation_is_due
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ class TrainingLoop:
         if progress.phase <= Phase.VALIDATION:
             progress.phase = max(progress.phase, Phase.BATCHES)
             feed.set_epoch(progress.epoch)
-            with keeping_restored_state(self.trainer) if self.places.is_resuming else nullcontext():
+            with repeating_epoch_start(self.trainer) if self.places.is_resuming else nullcontext():
                 self.hooks.epoch_start()
         if self.places.is_resuming:
             self.places.return_to_saved(feed, self._validate_if_due)
@@ -91,7 +90,8 @@ class TrainingLoop:
         elif progress.phase == Phase.BATCHES:  # Cut short. A checkpoint of it resumes in the middle.
             if self._stop and may_validate(self.run):
                 self._validate()
-            self._end_epoch()
+            with self.places.ending_early():
+                self._end_epoch()
         if progress.phase == Phase.DECISIONS:
             if progress.stepped_in_epoch:
                 schedulers.step("epoch", progress.epoch + 1, plateau=True)
@@ -116,9 +116,9 @@ class TrainingLoop:
         trainer, progress, updates = self.trainer, self.progress, self.updates
         interval = rounds_between_validations(self.run)
         with closing(feed.rounds()) as rounds:
-            for batch, size, ragged in rounds:
+            for batch, size, is_ragged in rounds:
                 is_last = progress.rounds + 1 == feed.length
-                if not self._round(batch, size, ragged, is_last):
+                if not self._round(batch, size, is_ragged, is_last):
                     break
                 del batch
                 if is_last:
@@ -135,27 +135,27 @@ class TrainingLoop:
             self._after_round()
         return True
 
-    def _round(self, batch: Any, size: int | None, ragged: bool, is_last: bool) -> bool:
+    def _round(self, batch: Any, size: int | None, is_ragged: bool, is_last: bool) -> bool:
         """Returns False if the module asks to skip the rest of the epoch."""
-        run, hooks, progress, metrics = self.run, self.hooks, self.progress, self.metrics
-        index, has_batch = progress.rounds, batch is not NO_BATCH
+        run, hooks, progress, index = self.run, self.hooks, self.progress, self.progress.rounds
         self.trainer.is_last_batch = is_last
-        if has_batch and run.after_transfer:
+        if run.after_transfer and batch is not NO_BATCH:
             batch = run.after_transfer(batch, 0)
-        metrics.batch = (batch, size, None)
-        shown = lend(run, batch, has_batch) if ragged and (hooks.batch_start or hooks.batch_end) else batch
+        self.metrics.batch = (batch, size, None)
+        ragged = RaggedRound(run, batch) if is_ragged else None
+        shown = ragged.batch if ragged and (hooks.batch_start or hooks.batch_end) else batch
         if hooks.batch_start:
-            with nullcontext() if has_batch else unlogged(run, shown):
+            with ragged.around_hook() if ragged else nullcontext():
                 if hooks.batch_start(shown, index) == -1:
                     return self._skip_rest_of_epoch()
         output = self.updates.round(batch, index, size, ragged, is_last)
         progress.rounds += 1
         progress.total_rounds += 1
         if ragged:
-            catch_up(run, has_batch)
+            ragged.catch_up()
         if hooks.batch_end:
-            output = lend(run, self._for_hooks(output), has_batch) if ragged else self._for_hooks(output)
-            with nullcontext() if has_batch else unlogged(run, shown):
+            output = ragged.lend(self._for_hooks(output)) if ragged else self._for_hooks(output)
+            with ragged.around_hook() if ragged else nullcontext():
                 hooks.batch_end(output, shown, index)
         self._after_round()
         return True
@@ -223,19 +223,14 @@ class TrainingLoop:
             self._validate()
 
     def _validate(self) -> None:
-        progress, module = self.progress, self.run.module
-        validated_at, progress.validated_at = progress.validated_at, progress.total_rounds
-        random_state, states, lengths = self.places.random_state(), metric_states(module), list_lengths(module)
+        as_if_not_begun = self.places.way_back()
+        self.progress.validated_at = self.progress.total_rounds
         if not self.updates.pending:
             self.run.hooks.before_validation()
         try:
             evaluate(self.run, VALIDATE, interruptible=not self.updates.pending)
-        except Interrupted:  # Save as if it had not begun.
-            progress.validated_at = validated_at
-            self.places.set_random_state(random_state)
-            set_metric_states(module, states)
-            for name, length in lengths.items():
-                del getattr(module, name)[length:]
+        except Interrupted:
+            as_if_not_begun()
         self.trainer.state.stage = TRAIN.name
         self._agree()
 

@@ -13,6 +13,7 @@ from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module, never_compiled
 from torchere.trainer.arguments import check_clipping
+from torchere.trainer.ragged import RaggedRound
 from torchere.trainer.schedulers import Schedulers
 from torchere.trainer.state import TRAIN
 
@@ -71,7 +72,7 @@ class Updates(ABC):
         self.differentiate = run.module.backward if self.has_own_backward else torch.Tensor.backward
 
     @abstractmethod
-    def round(self, batch: Any, index: int, size: int | None, ragged: bool, is_last: bool) -> Any:
+    def round(self, batch: Any, index: int, size: int | None, ragged: RaggedRound | None, is_last: bool) -> Any:
         """Train on one round's batch, which may be ``NO_BATCH``. Returns the step's output."""
 
     def flush(self) -> None:

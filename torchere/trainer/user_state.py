@@ -1,17 +1,14 @@
-"""What users' hooks change, and a resume must get right although it runs some of them again, or not at all."""
+"""What users' code changes beside the weights: the optimizers' settings, and lists of collected outputs."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from torchere.data.nesting import local_part, map_tensors, move_to_device, tensors_in
+from torchere.data.nesting import map_tensors, move_to_device, tensors_in
 from torchere.plain_values import NotPlainError, from_plain, to_plain
 
 if TYPE_CHECKING:
@@ -37,24 +34,6 @@ def set_schedule(trainer: Trainer, schedule: dict[str, Any]) -> None:
             group[key] = group[key].copy_(value) if isinstance(group.get(key), Tensor) else value
     for config, state in zip(trainer.lr_scheduler_configs, schedule["schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
-
-
-@contextmanager
-def keeping_restored_state(trainer: Trainer) -> Iterator[None]:
-    """Around a hook that runs again. What it does to all that a checkpoint holds was done the first time."""
-    module, schedule = trainer.lightning_module, schedule_of(trainer)
-    saved = chain(module.state_dict().values(), tensors_in([list(o.state.values()) for o in trainer.optimizers]))
-    tensors = [(part, part.to("cpu", copy=True)) for part in map(local_part, tensors_in(list(saved)))]
-    # The built-in callbacks do nothing twice.
-    users = [callback for callback in trainer.callbacks if not type(callback).__module__.startswith("torchere.")]
-    states = [(callback, copy.deepcopy(callback.state_dict())) for callback in users]
-    yield
-    for tensor, before in tensors:
-        tensor.copy_(before)
-    set_schedule(trainer, schedule)
-    for callback, state in states:
-        if state:
-            callback.load_state_dict(state)
 
 
 def list_lengths(module: Module) -> dict[str, int]:
