@@ -7,7 +7,6 @@ would wait for that for ever, its rank for the child, and all other ranks for th
 
 import multiprocessing
 from multiprocessing.connection import Connection
-from multiprocessing.context import BaseContext
 from multiprocessing.popen_fork import Popen
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -18,13 +17,22 @@ import torch
 _PATIENCE = (1, 2, 4, 8, 16, 32)  # Seconds for each attempt. A child that was only slow is replaced without harm.
 
 
-class _CheckedProcess(BaseProcess):
-    """Greets its parent before it touches anything that they share. One that does not is killed and forked again."""
+class CheckedProcess(BaseProcess):
+    """A process of one of multiprocessing's start methods.
 
-    _start_method = "fork"
+    A forked one greets its parent before it touches anything that they share. If not, it is killed and forked again.
+    """
+
     _pipe: tuple[Connection, Connection]
 
-    def _Popen(self, _: BaseProcess) -> Popen:
+    def __init__(self, method: str, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._start_method = method
+
+    def _Popen(self, _: BaseProcess) -> Any:
+        if self._start_method != "fork":
+            context: Any = multiprocessing.get_context(self._start_method)
+            return context.Process._Popen(self)
         for seconds in _PATIENCE:
             self._pipe = to_child, to_parent = multiprocessing.Pipe()
             with to_child, to_parent:
@@ -40,23 +48,12 @@ class _CheckedProcess(BaseProcess):
         )
 
     def run(self) -> None:
-        to_child, to_parent = self._pipe
-        to_child.close()
-        torch.get_rng_state()  # These two take the generators' locks.
-        numpy.random.random(0)
-        with to_parent:
-            to_parent.send("started")
-            to_parent.recv()
+        if self._start_method == "fork":
+            to_child, to_parent = self._pipe
+            to_child.close()
+            torch.get_rng_state()  # These two take the generators' locks.
+            numpy.random.random(0)
+            with to_parent:
+                to_parent.send("started")
+                to_parent.recv()
         super().run()
-
-
-class _CheckedContext(BaseContext):
-    _name = "fork"
-    Process = _CheckedProcess
-
-
-def checked(context: Any) -> Any:
-    """What to use in place of this multiprocessing context, or of the default one."""
-    actual = context or multiprocessing.get_context()
-    is_stock_fork = actual.get_start_method() == "fork" and actual is multiprocessing.get_context("fork")
-    return _CheckedContext() if is_stock_fork else context

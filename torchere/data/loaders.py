@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from torchere.data.forking import checked
-from torchere.data.workers import start_worker
+from torchere.data.workers import start_worker, worker_context
 
 
 def length_of(loader: Any) -> int | None:
@@ -85,7 +84,7 @@ def with_worker_settings(loader: DataLoader[Any], rank: int, prefetch_factor: in
     """Its workers surely start, outlast a pre-emption signal and, unless ``rank`` is 0, draw numbers of their own."""
     start = partial(start_worker, rank, loader.worker_init_fn)
     variant = _variant(loader, worker_init_fn=start, prefetch_factor=prefetch_factor or loader.prefetch_factor)
-    variant.multiprocessing_context = checked(loader.multiprocessing_context)
+    variant.multiprocessing_context = worker_context(loader.multiprocessing_context)
     return variant
 
 

@@ -1,18 +1,69 @@
-"""What a loader's worker process does before its first batch."""
+"""A loader's worker process: how it starts, and what ends it."""
 
+import copy
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from torchere.data.forking import CheckedProcess
 from torchere.seed import reseed_for
 
 
+class _Worker(CheckedProcess):
+    """A scheduler signals every process of a job. A worker that died of it would fail its rank before the save.
+
+    So a worker lets those signals pass, and its rank ends it with another. It also ends with its rank.
+    """
+
+    def start(self) -> None:
+        # They are held back until the worker has its handlers. A fork server would pass that on to all its children.
+        held = [] if self._start_method == "forkserver" else [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN]
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+        try:
+            super().start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        if self.pid and self.exitcode is None:
+            os.kill(self.pid, signal.SIGRTMIN)
+
+    def run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
+        threading.Thread(target=_exit_with_rank, args=(os.getppid(),), name="torchere-rank", daemon=True).start()
+        super().run()
+
+
+def _exit_with_rank(parent: int) -> None:
+    while os.getppid() == parent and not signal.sigtimedwait([signal.SIGRTMIN], 0.5):
+        pass
+    os._exit(0)
+
+
+def worker_context(given: Any) -> Any:
+    """The multiprocessing context to use in place of a loader's. One that is not multiprocessing's own is kept."""
+    stock = given or multiprocessing.get_context()
+    method = stock.get_start_method()
+    if type(stock).__module__ != "multiprocessing.context" or not hasattr(signal, "sigtimedwait"):  # Linux has it.
+        return given
+    context: Any = copy.copy(stock)
+    context.Process = partial(_Worker, method)
+    return context
+
+
 def start_worker(rank: int, users_init: Callable[[int], None] | None, worker_id: int) -> None:
-    _outlast_preemption()
+    """The ``worker_init_fn``. torch has just set its own handler for SIGTERM."""
+    if isinstance(multiprocessing.current_process(), _Worker):
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            # Neither blocked nor ignored, which a program that the dataset starts would inherit.
+            signal.signal(number, partial(_pass_over, os.getpid()))
+            signal.siginterrupt(number, False)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     sys.excepthook = _unless_rank_has_left
     if rank:
         reseed_for(rank)
@@ -20,27 +71,13 @@ def start_worker(rank: int, users_init: Callable[[int], None] | None, worker_id:
         users_init(worker_id)
 
 
+def _pass_over(worker: int, number: int, frame: Any) -> None:
+    if os.getpid() != worker:  # A fork of it.
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
 def _unless_rank_has_left(kind: type[BaseException], error: BaseException, frames: Any) -> None:
     """A rank that ends while it takes a batch breaks a connection here. That traceback would bury the cause."""
     if not isinstance(error, (ConnectionError, EOFError)):
         sys.__excepthook__(kind, error, frames)
-
-
-def _outlast_preemption() -> None:
-    """A scheduler signals every process of a job. A worker that died of it would fail its rank before the save.
-
-    So a worker heeds SIGTERM only from its own rank, which is how a DataLoader ends it. It also ends with its rank.
-    """
-    rank_process, parent = multiprocessing.parent_process(), os.getppid()
-    if rank_process is None or not hasattr(signal, "sigtimedwait"):  # Only Linux tells who sent a signal.
-        return
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-    def wait_for_rank() -> None:
-        while os.getppid() == parent:
-            if (sent := signal.sigtimedwait([signal.SIGTERM], 0.5)) and sent.si_pid == rank_process.pid:
-                break
-        os._exit(0)
-
-    threading.Thread(target=wait_for_rank, name="torchere-sigterm", daemon=True).start()

@@ -1,6 +1,5 @@
 """Starting ranks with multiprocessing, and bringing their result or their failure back."""
 
-import multiprocessing
 import os
 import pickle
 import signal
@@ -16,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchere.data.forking import checked
+from torchere.data.forking import CheckedProcess
 from torchere.errors import ConfigurationError, Preempted, RankError
 from torchere.plugins.environments import LocalEnvironment
 from torchere.plugins.environments.slurm import can_requeue
@@ -43,7 +42,6 @@ class MultiprocessingLauncher(Launcher):
         receive: Callable[[Any], T],
     ) -> T:
         self._check()
-        context = checked(multiprocessing.get_context(self.method))
         with tempfile.TemporaryDirectory(prefix="torchere-") as name:
             folder = Path(name)
             environment.reserve_port()
@@ -53,7 +51,7 @@ class MultiprocessingLauncher(Launcher):
                 job = self._pack((environment, work, report, _process_settings()), folder)
                 for local_rank in range(environment.local_world_size()):
                     variables = environment.variables_for(local_rank)
-                    process = context.Process(target=_run_rank, args=(job, variables, listener, folder))
+                    process = CheckedProcess(self.method, target=_run_rank, args=(job, variables, listener, folder))
                     process.start()
                     processes[int(variables["RANK"])] = process
                 with _passing_on_signals(processes.values()):

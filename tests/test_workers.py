@@ -1,7 +1,9 @@
-"""A worker or a rank that is forked while another thread holds a lock still starts."""
+"""A loader's workers start whatever locks other threads hold, and end only when their rank says so."""
 
 import multiprocessing
 import os
+import signal
+import subprocess
 import threading
 import time
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchere.data import DataFetcher, forking
+from torchere.data.loaders import with_worker_settings
 
 from reference import Scalar, numbers, trainer
 
@@ -83,6 +86,25 @@ def test_one_that_never_starts_is_an_error_with_the_remedy(monkeypatch):
         trainer().fit(Scalar(), numbers(range(5), num_workers=1, timeout=20))
 
 
-def test_another_start_method_is_left_alone():
-    spawn = multiprocessing.get_context("spawn")
-    assert forking.checked(spawn) is spawn
+def exit_code_of_a_terminated_program(samples):
+    with subprocess.Popen(["sleep", "10"]) as program:
+        program.terminate()
+    return program.returncode
+
+
+def test_a_program_that_a_worker_starts_can_be_terminated():
+    batches = DataLoader([0], num_workers=1, collate_fn=exit_code_of_a_terminated_program)
+    assert list(with_worker_settings(batches, 0, None)) == [-signal.SIGTERM]
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.processes)])
+def test_a_worker_outlasts_a_schedulers_signals_from_its_first_moment(method):
+    source = numbers(range(6), num_workers=1, multiprocessing_context=method, persistent_workers=True)
+    batches = iter(with_worker_settings(source, 0, None))
+    (worker,) = multiprocessing.active_children()
+    for expected in range(6):
+        subprocess.run(["sh", "-c", f"kill -TERM {worker.pid}; kill -USR1 {worker.pid}"], check=True)
+        assert next(batches).item() == expected
+    worker.terminate()
+    worker.join(10)
+    assert worker.exitcode == 0
