@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py --accelerator cpu --strategy dp --precision 16 --devices 2
 
+# Two files at a time, because a test of real processes mostly waits. The cases of one file share their launches.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
 
 # torch_xla needs torch 2.9, our oldest, so it gets an environment of its own, which runs the quick tests too.
 test-xla: $(VENV)-xla/.installed

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from clusters import two_node_slurm
 
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or torch_xla may ask a cloud's metadata server.
+vars(sys.modules["__main__"]).setdefault("__file__", pytest.__file__)  # A worker of pytest-xdist is no notebook.
 torch.set_num_threads(1)  # The models are tiny, and one thread gives the same bits as a rank.
 
 
