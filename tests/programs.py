@@ -8,18 +8,20 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 import torchere as pl
 from torchere.callbacks import ModelCheckpoint
 from torchere.strategies import DDPStrategy
 
-from reference import Net, Noisy, Thorough, assert_same_weights, loader, plain_loop, trainer
+from reference import Net, Noisy, Thorough, assert_same_weights, loader, network, plain_loop, trainer
 
 
 def command(name, **arguments):
@@ -99,6 +101,32 @@ def train_in_own_group():
     torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
 
 
+def reshape_in_ranks():
+    class Resized(Net):
+        def __init__(self):
+            super().__init__()
+            self.net[3] = torch.nn.Linear(8, 1)
+            self.register_buffer("bank", torch.empty(0))
+
+        def setup(self, stage):
+            self.net = network()
+
+        def on_train_end(self):
+            self.bank = torch.ones(5)
+
+    class Pruned(Net):
+        def on_train_end(self):
+            prune.l1_unstructured(self.net[0], "weight", 0.5)
+
+    trainer(strategy="ddp_fork", devices=2).fit(model := Resized(), loader(3))
+    try:
+        trainer(strategy="ddp_fork", devices=2).fit(Pruned(), loader())
+    except pl.RankError as error:
+        print(error)
+    assert_same_weights(model.net, plain_loop(loader(6)), 1e-5)
+    assert model.bank.tolist() == [1] * 5
+
+
 class Failing(Net):
     """One rank misbehaves in one place. With ``"never"``, training goes on until someone ends it."""
 
@@ -120,11 +148,18 @@ class Failing(Net):
     def training_step(self, batch, batch_idx):
         if self.place == "skip" and self.global_rank == self.culprit:
             return None
+        if self.place == "save" and batch_idx == 1 and self.global_rank == self.culprit:
+            Path("failed_at").touch()
+            self.trainer.save_checkpoint("alone.ckpt")
+        if self.place == "drop a layer" and self.global_rank == self.culprit:
+            Path("failed_at").touch()
+            return self.net[0](batch[0]).mean()
         if self.place == "gather":
             self.all_gather(batch[0])
         if self.place == "training while the other sleeps" and self.global_rank != self.culprit:
             time.sleep(300)
         self.reach("training while the other sleeps")
+        self.reach("a step, with a hook that saves")
         return self.loss(batch)
 
     def validation_step(self, batch, batch_idx):
@@ -138,6 +173,10 @@ class Witness(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         Path(f"training_{trainer.global_rank}").touch()
 
+    def on_exception(self, trainer, module, exception):
+        if module.place == "a step, with a hook that saves":
+            trainer.save_checkpoint("failed.ckpt")
+
 
 def leave_workers_pid(worker):
     leave_pid(f"worker_{os.getppid()}")
@@ -148,6 +187,20 @@ def fail(place="never", culprit=1, workers=0, **arguments):
     batches = loader(5, num_workers=workers, persistent_workers=bool(workers), worker_init_fn=leave_workers_pid)
     run = trainer(**{"strategy": "ddp", "devices": 2, "max_epochs": -1, "num_sanity_val_steps": 0} | arguments)
     run.fit(Failing(place, culprit), batches, loader())
+
+
+def sweep():
+    """The first trial fails on rank 0 alone, and the program goes on to the next."""
+    for trial, place in enumerate(("validation", "never", "never")):
+        with suppress(Exception):
+            trainer(devices=2).fit(Failing(place, 0), loader(), loader())
+            Path(f"finished_{trial}").touch()
+
+
+def save_on_rank_zero():
+    (run := trainer(devices=2)).fit(Net(), loader(3))
+    if run.is_global_zero:
+        run.save_checkpoint("alone.ckpt")
 
 
 class Interruption(pl.Callback):

@@ -1,8 +1,9 @@
 """What a checkpoint holds. docs/checkpoints.md promises it."""
 
 import enum
+import shutil
 from argparse import Namespace
-from collections import namedtuple
+from collections import Counter, OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -14,11 +15,11 @@ from torch import nn
 
 import torchere as pl
 from torchere.callbacks import EarlyStopping, ModelCheckpoint
+from torchere.checkpoint_format import FORMAT_VERSION
+from torchere.hyperparameters import AttributeDict
 
-from jobs import PYTHON, on_ranks, run
+from jobs import PYTHON, TESTS, on_ranks, run
 from reference import Net, Scalar, adam, assert_same_weights, fp16, loader, numbers, plain_loop, trainer
-
-VERSION_1 = Path(__file__).parent / "fixtures" / "format_1.ckpt"
 
 
 class Colour(enum.Enum):
@@ -57,6 +58,27 @@ def test_ordinary_hyperparameters_come_back_with_their_types():
     model = Configured.load_from_checkpoint(saved(Configured(ORDINARY)), rate=0.2)
     assert model.hparams == {"values": ORDINARY, "backbone": None, "rate": 0.2} and model.weight == -3
     assert repr(model.hparams["values"]) == repr(ORDINARY)
+
+
+@dataclass
+class Derived:
+    width: int
+
+    def __post_init__(self):
+        self.hidden = 4 * self.width
+
+
+KINDS = [b"", OrderedDict(b=1, a=2), Counter("aab"), defaultdict(list, key=[1]), AttributeDict(rate=1), Derived(2)]
+
+
+def test_kinds_of_dict_and_derived_attributes_come_back():
+    values = Configured.load_from_checkpoint(saved(Configured(KINDS), logger=True)).hparams["values"]
+    assert repr(values) == repr(KINDS) and values[4].rate == 1 and values[5].hidden == 8
+
+
+def test_a_class_of_numpys_is_named_and_left_out():
+    with pytest.warns(UserWarning, match="not plain data: values"):
+        assert torch.load(saved(Configured(np.float32), logger=True))["hparams_left_out"] == ["values"]
 
 
 def test_the_file_opens_safely_without_torchere():
@@ -109,7 +131,11 @@ def test_a_schedule_written_with_numpy_still_loads_safely():
     class Model(Scalar):
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
-            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: np.cos(epoch))]
+            schedules = torch.optim.lr_scheduler
+            return [optimizer], [
+                schedules.LambdaLR(optimizer, lambda epoch: np.cos(epoch)),
+                schedules.MultiStepLR(optimizer, np.arange(5, 7)),
+            ]
 
     assert torch.load(saved(Model()))["optimizer_states"][0]["param_groups"][0]["lr"] == np.cos(1)
 
@@ -160,10 +186,24 @@ def fit_fixture(seed, ckpt_path=None, **arguments):
     return fitted
 
 
-def test_a_checkpoint_of_format_1_opens_whole():
-    assert torch.load(VERSION_1)["torchere_format"] == 1
-    assert Fixture.load_from_checkpoint(VERSION_1).hparams["values"] == ORDINARY
-    resumed, unbroken = fit_fixture(1, VERSION_1), fit_fixture(0)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_checkpoint_of_each_format_opens_whole(version):
+    path = TESTS / "fixtures" / f"format_{version}.ckpt"
+    assert torch.load(path)["torchere_format"] == version
+    assert Fixture.load_from_checkpoint(path).hparams["values"] == ORDINARY
+    Path("checkpoints").mkdir()
+    shutil.copy(path, "checkpoints")
+    resumed, unbroken = fit_fixture(1, "last"), fit_fixture(0)
+    assert resumed.ckpt_path.endswith(path.name)
     assert_same_weights(resumed.model, unbroken.model, 1e-6)  # Another processor may round differently.
     assert resumed.callback_metrics == unbroken.callback_metrics and resumed.global_step == 12
     assert resumed.early_stopping_callback.wait_count == unbroken.early_stopping_callback.wait_count == 1
+
+
+def test_last_knows_a_model_of_format_1_by_its_plain_dicts():
+    old = torch.load(saved(Configured(OrderedDict(a=[Counter("b")])), "checkpoints/old.ckpt"))
+    del old["loops"]["identity"]
+    old["hyper_parameters"]["values"] = {"a": [{"b": 1}]}
+    torch.save(old | {"torchere_format": 1}, "checkpoints/old.ckpt")
+    (resumed := trainer(max_epochs=2)).fit(Configured(OrderedDict(a=[Counter("b")])), numbers([1, 2]), ckpt_path="last")
+    assert resumed.ckpt_path.endswith("old.ckpt")

@@ -153,6 +153,73 @@ def test_last_refuses_another_trials_checkpoint():
     assert fit(Scored(width=2), ckpt_path=path, max_epochs=5).global_step == 10
 
 
+def test_last_tells_trials_apart_by_what_is_no_plain_data_and_not_by_what_training_changed():
+    class Annealed(Scored):
+        def on_train_epoch_end(self):
+            self.hparams.width /= 2
+
+    fit(Annealed(), max_epochs=1)
+    assert fit(Annealed(), "last", max_epochs=2).ckpt_path
+    with pytest.warns(UserWarning, match="not plain data"):
+        fit(Scored(width=torch.nn.ReLU), max_epochs=1)
+        assert fit(Scored(width=torch.nn.ReLU), "last", max_epochs=2).ckpt_path
+    with pytest.raises(pl.CheckpointError, match="width was 'ReLU' and is 'Tanh'"):
+        fit(Scored(width=torch.nn.Tanh), "last")
+
+
+@pytest.mark.parametrize("when", [{}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 2}])
+def test_a_callback_whose_turn_came_after_the_resumed_checkpoint_keeps_its_best(when):
+    def best_epoch(*lengths):
+        for max_epochs in lengths:
+            latest = ModelCheckpoint(f"{lengths}", "latest", **when)
+            best = ModelCheckpoint(f"{lengths}", "best", "score", save_weights_only=True, **when)
+            fit(Scored((5, 4, 1, 3)), "last", callbacks=[latest, best], max_epochs=max_epochs)
+        return torch.load(best.best_model_path)["epoch"], files(f"{lengths}")
+
+    assert best_epoch(3, 4) == best_epoch(4) == (2, ["best.ckpt", "latest.ckpt"])
+
+
+def test_resumed_runs_leave_no_files_behind_but_one_that_the_user_named():
+    for max_epochs in (1, 2, 3):
+        fit(ckpt_path="last", callbacks=ModelCheckpoint("saved"), max_epochs=max_epochs)
+    assert files("saved") == ["epoch=2-step=6.ckpt"]
+    fit(ckpt_path="saved/epoch=2-step=6.ckpt", callbacks=ModelCheckpoint("saved"))
+    assert files("saved") == ["epoch=2-step=6.ckpt", "epoch=3-step=8.ckpt"]
+
+
+def test_weights_that_were_not_validated_take_no_earlier_score():
+    fit(callbacks=ModelCheckpoint("saved", "{step}", "score", save_top_k=2), max_steps=5)
+    assert files("saved") == ["step=2.ckpt", "step=4.ckpt"]
+
+
+def test_a_run_that_is_stopped_between_validations_leaves_a_checkpoint():
+    class Stopper(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            trainer.should_stop = trainer.global_step == 3
+
+    fit(callbacks=Stopper(), check_val_every_n_epoch=3)
+    assert files() == ["checkpoints/epoch=1-step=3.ckpt"]
+
+
+def test_last_and_best_in_a_moved_folder_with_another_extension():
+    def saver(folder):
+        callback = ModelCheckpoint(folder, monitor="score")
+        callback.FILE_EXTENSION = ".pt"
+        return callback
+
+    fit(callbacks=saver("old"))
+    Path("old").rename("new")
+    for wanted in ("last", "best"):
+        (run := trainer(callbacks=saver("new"), enable_checkpointing=True)).validate(Scored(), numbers([1]), wanted)
+        assert run.ckpt_path.endswith("new/epoch=1-step=4.pt")
+
+
+def test_last_says_when_there_are_only_weights(capsys):
+    for _ in range(2):
+        fit(ckpt_path="last", callbacks=ModelCheckpoint("saved", save_weights_only=True))
+    assert "hold only weights, so training starts afresh" in capsys.readouterr().err
+
+
 def test_best_and_last_in_the_other_entry_points():
     def weight(run, ckpt_path, model=None):
         return run.validate(model, numbers([1]), ckpt_path, verbose=False)[0]["weight"]
@@ -206,13 +273,13 @@ def test_checkpoints_that_cannot_be_used_are_explained_and_nothing_changes():
     good = torch.load("good.ckpt")
     Path("cut.ckpt").write_bytes(Path("good.ckpt").read_bytes()[:2000])
     Path("empty.ckpt").touch()
-    torch.save(good | {"torchere_format": 2}, "newer.ckpt")
+    torch.save(good | {"torchere_format": 99}, "newer.ckpt")
     torch.save(good | {"state_dict": good["state_dict"] | {"net.3.bias": torch.ones(9)}}, "other.ckpt")
     torch.save(good["state_dict"], "bare.ckpt")
     messages = {
         "cut": "cut short, damaged or no checkpoint",
         "empty": "cut short, damaged or no checkpoint",
-        "newer": "is in format 2.*Upgrade torchere",
+        "newer": "is in format 99.*Upgrade torchere",
         "other": r"do not fit this Net.*net\.3\.bias",
         "bare": "load_state_dict",
         "weights": "only weights.*load_from_checkpoint",

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from jobs import Job, assert_all_end
+from jobs import Job, assert_all_end, run
 from programs import command, pids
+from reference import Net, assert_same_weights, loader, plain_loop, trainer
 
 pytestmark = pytest.mark.processes
 
@@ -22,6 +23,8 @@ TRACEBACK = "Traceback (most recent call last)"
         ("ddp", "prepare_data", 0),
         ("ddp", "training while the other sleeps", 1),
         ("ddp", "training while the other sleeps", 0),
+        ("ddp", "a step, with a hook that saves", 1),
+        ("ddp_fork", "a step, with a hook that saves", 0),
         ("ddp_fork", "validation", 1),
         ("ddp_fork", "prepare_data", 0),
     ],
@@ -61,6 +64,33 @@ def test_what_cannot_be_served_ends_the_job_with_the_remedy(strategy, place, rem
         assert job.wait(60) == 1
         assert_all_end(pids().values())
     assert job.output.count(TRACEBACK) == 1 and remedy in job.output
+
+
+@pytest.mark.parametrize(
+    ("strategy", "place", "cause"),
+    [
+        ("ddp", "save", "rank 0 is at 'averaging gradients'; rank 1 is at 'save_checkpoint'"),
+        ("ddp_fork", "save", "rank 0 is at 'averaging gradients'; rank 1 is at 'save_checkpoint'"),
+        ("fsdp", "drop a layer", "rank 0 is at 'gathering the shards of net.3'; rank 1 is at 'agreeing on a round'"),
+    ],
+)
+def test_ranks_that_wait_for_different_things_are_told_where_each_is(strategy, place, cause):
+    with Job(*command("fail", strategy=strategy, place=place)) as job:
+        job.wait_until(Path("failed_at").exists)
+        assert_all_end(pids().values(), within=10)
+        assert job.wait(1) == 1
+    assert job.output.count(cause) == 1, job.output
+
+
+def test_a_rank_that_catches_its_failure_does_not_join_the_others_in_another_run():
+    job = run(*command("sweep"), succeeds=False)
+    assert not [*Path().glob("finished_*")] and job.output.count("ValueError: a bug in validation") == 1
+
+
+def test_rank_zero_alone_saves_once_the_others_have_left():
+    run(*command("save_on_rank_zero"))
+    trainer(max_epochs=2).fit(model := Net(), loader(6), ckpt_path="alone.ckpt")
+    assert_same_weights(model.net, plain_loop(loader(6), epochs=2), 1e-5)
 
 
 @pytest.mark.parametrize(("strategy", "devices"), [("single_device", 1), ("ddp", 2), ("ddp_fork", 2)])

@@ -9,9 +9,10 @@ import time
 import traceback
 import warnings
 import weakref
-from collections import defaultdict, namedtuple
+from collections import defaultdict, deque, namedtuple
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchere as pl
-from torchere.data import DataFetcher, move_to_device
+from torchere.data import DataFetcher, move_to_device, side_stream
 
 from jobs import on_ranks
 from reference import Net, Scalar, assert_same_weights, loader, numbers, plain_loop, trainer
@@ -70,6 +71,67 @@ def test_containers_keep_their_types_and_every_tensor_moves(device):
     assert {tensor.device.type for tensor in tensors} == {device} and packed.batch_sizes.device.type == "cpu"
     assert pair.second is None and table["key"][1] == "text" and table["missing"] == []
     assert encoding["ids"] is encoding["nested"]["deep"][0] is one
+
+
+def test_containers_of_the_users_own():
+    class Tagged(list):
+        def __init__(self, tag, *items):
+            super().__init__(items)
+            self.tag = tag
+
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    one = torch.ones(2)
+    batch = [Tagged("name", one), Attributes(ids=one), deque([one]), SimpleNamespace(ids=one)]
+    ((tagged, attributes, queued, spaced),) = DataFetcher([batch], "meta")
+    assert all(tensor.is_meta for tensor in (tagged[0], attributes.ids, attributes["ids"], queued[0], spaced.ids))
+    assert tagged.tag == "name" and batch[0][0] is batch[1].ids is batch[2][0] is batch[3].ids is one
+
+
+def test_every_dense_tensor_of_a_batch_is_found_for_record_stream():
+    class Slotted:
+        __slots__ = ("nodes", "unset")
+
+    (slotted := Slotted()).nodes, matrix = torch.ones(1), torch.eye(2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Sparse layouts are in beta.
+        batch = [slotted, Graph(matrix.to_sparse()), {"rows": matrix.to_sparse_csr()}]
+    found = list(side_stream._on_gpu(batch, torch.device("cpu"), set()))
+    assert [tensor.layout for tensor in found] == [torch.strided] * 6
+
+
+@pytest.mark.cuda
+def test_a_tensor_subclass_keeps_its_class_and_attributes():
+    class Boxes(torch.Tensor):
+        def to(self, *arguments, **options):
+            moved = super().to(*arguments, **options)
+            moved.canvas = self.canvas
+            return moved
+
+    boxes = torch.ones(4).as_subclass(Boxes)
+    boxes.canvas = (8, 8)
+    (moved,) = DataFetcher([boxes], "cuda")
+    assert type(moved) is Boxes and moved.is_cuda and moved.canvas == (8, 8)
+
+
+def test_no_thread_loads_while_a_step_changes_the_default_dtype():
+    def collate(values):
+        time.sleep(0.005)
+        dtypes.add(torch.tensor([0.5]).dtype)
+        return torch.stack(values)
+
+    class Model(Scalar):
+        def training_step(self, batch, batch_idx):
+            time.sleep(0.02)
+            return super().training_step(batch, batch_idx)
+
+    dtypes = set()
+    with pytest.warns(UserWarning, match="No thread loads ahead.*bf16-true.*workers"):
+        trainer(precision="bf16-true", prefetch_batches=2).fit(Model(), numbers(range(4), collate_fn=collate))
+    assert dtypes == {torch.float32}
 
 
 @pytest.mark.parametrize("depth", DEPTHS)

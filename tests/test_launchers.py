@@ -105,3 +105,9 @@ def test_a_model_from_a_notebook_cell_is_fitted_twice():
     assert seen["losses"] == pytest.approx([score, score])
     saved = torch.load("by_hand.ckpt")
     assert saved["state_dict"]["net.0.weight"].tolist() == seen["weight"] and saved["optimizer_states"][0]["state"]
+
+
+def test_the_parent_takes_weights_whose_shapes_the_ranks_changed():
+    output = run(*command("reshape_in_ranks")).output
+    (saved,) = Path().glob("weights-*.pt")
+    assert f"They are in {saved.absolute()}" in output and "net.0.weight_mask" in torch.load(saved)

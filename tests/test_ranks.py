@@ -7,6 +7,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from torchmetrics.retrieval import RetrievalMAP
 
 import torchere as pl
 from torchere.callbacks import BasePredictionWriter, EarlyStopping, ModelCheckpoint
-from torchere.strategies import DDPStrategy
+from torchere.strategies import DDPStrategy, trail
 
 from jobs import on_ranks
 from precisions import PRECISIONS, check_precision
@@ -553,3 +554,86 @@ def test_fast_dev_run_gives_every_rank_a_batch(world):
     seen = []
     fit(Model(), loader(), loader(), fast_dev_run=True)
     assert seen == [rank()]
+
+
+@on_ranks(2)
+def test_a_rank_without_a_loss_treats_the_averaged_gradients_as_the_others_do(world):
+    class Masking(Net):
+        def training_step(self, batch, batch_idx):
+            return None if self.global_rank == 1 and batch_idx == 0 else self.loss(batch)
+
+        def on_after_backward(self):
+            self.net[0].weight.grad[0] = 0
+
+    fit(model := Masking(optimizer=adam), loader(5), max_epochs=2)
+    assert torch.equal(model.net[0].weight[0], Net().net[0].weight[0])
+
+
+@on_ranks(2)
+def test_a_manual_step_that_one_rank_skips_is_an_error_on_all(world):
+    class Skipping(Adversaries):
+        def training_step(self, batch, batch_idx):
+            return None if rank() else super().training_step(batch, batch_idx)
+
+    with pytest.raises(pl.RankError, match=r"same calls of manual_backward.*multiply its loss by 0"):
+        fit(Skipping(), loader(), strategy="ddp_find_unused_parameters_true")
+
+
+@on_ranks(2)
+def test_a_slow_rank_is_not_taken_for_one_out_of_step(world):
+    class Slow(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            time.sleep(1.0 * (batch_idx == rank()))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trail, "PATIENCE", 0.1)
+        fit(model := Slow(), loader(4))
+    assert_same_weights(model.net, plain_loop(loader(8)), 1e-5)
+
+
+@on_ranks(2)
+def test_a_seeded_program_draws_alike_on_all_ranks_after_a_run(world):
+    pl.seed_everything(1)
+    fit(Net(dropout=0.5), loader(shuffle=True))
+    assert len(set(of_all_ranks((torch.rand(()).item(), random.random(), np.random.rand())))) == 1
+
+
+@on_ranks(2)
+def test_a_limit_draws_no_more_from_the_sampler_than_is_trained_on(world):
+    batches = DataLoader(torch.arange(2000.0), sampler=itertools.count())
+    fit(model := Scalar(), batches, limit_train_batches=2, max_epochs=2)
+    assert model.gradients == [0.5, 2.5, 4.5, 6.5]
+
+
+@on_ranks(2)
+def test_a_sampler_of_index_tensors_weighs_its_batches(world):
+    fit(model := Scalar(), DataLoader(torch.tensor([1.0, 1, 4]), None, sampler=torch.arange(3).split(2)))
+    assert model.gradients == pytest.approx([2])
+
+
+@on_ranks(2)
+def test_drop_last_on_very_uneven_streams_warns(world):
+    for longer, warnings_expected in ((3, 0), (4, 1)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            own = Stream(torch.arange(2.0 if rank() else float(longer)) + rank())
+            assert fit(Scalar(), DataLoader(own, drop_last=True)).global_step == 2
+        assert sum(of_all_ranks(sum("several batches unread" in str(w.message) for w in caught))) == warnings_expected
+
+
+@on_ranks(2)
+def test_a_callbacks_own_metric_with_an_empty_rank(world):
+    class Scorer(pl.Callback):
+        def __init__(self):
+            self.metrics = {"auroc": BinaryAUROC()}
+
+        def on_test_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.metrics["auroc"].update(batch[0][:, 0].sigmoid(), (batch[1][:, 0] > 0).long())
+
+        def on_test_epoch_end(self, trainer, module):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The ``compute`` method")
+                module.log("auroc", self.metrics["auroc"].compute())
+
+    (expected,) = trainer(devices=1, callbacks=Scorer()).test(Net(), loader(23), verbose=False)
+    assert ddp(callbacks=Scorer()).test(Net(), loader(23), verbose=False) == [pytest.approx(expected)]

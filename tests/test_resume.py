@@ -85,8 +85,7 @@ class Case:
         self.half, self.drop_last = choose([False, False, True]), choose([False, False, True]) and self.samples > 12
         self.interval, self.limit = choose([None, None, 1, 2]), choose([None, None, None, 3])
         self.stop, self.fraction = choose(["any step", "epoch end", "max_steps", "signal"]), source.random()
-        # Draws in a loading thread, or in the workers of a loader that restores itself, cannot be repeated.
-        self.noise = 0 if (self.kind == "stateful" if self.workers else self.prefetch) else 0.1
+        self.noise = 0 if self.prefetch and not self.workers else 0.1  # Draws in a loading thread cannot be repeated.
 
     def __repr__(self):
         return f"Case({vars(self)})"
@@ -174,14 +173,18 @@ def test_the_same_on_a_gpu(seed):
     Case(seed, device="cuda").check()
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
-def test_the_same_when_batches_are_read_one_ahead_as_for_a_gpu(seed, monkeypatch):
+def read_one_ahead_as_for_a_gpu(monkeypatch):
     """The streams are stand-ins that do nothing."""
     monkeypatch.setattr(fetcher.DataFetcher, "copies_ahead", property(lambda self: self.prefetch_batches != 0))
     monkeypatch.setattr(fetcher, "pin", lambda batch: batch)
     monkeypatch.setattr(side_stream, "torch", MagicMock(**{"cuda.stream": lambda stream: nullcontext()}))
     monkeypatch.setattr(side_stream, "_side_stream", MagicMock())
     monkeypatch.setattr(side_stream, "_on_gpu", lambda *arguments: ())
+
+
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_the_same_when_batches_are_read_one_ahead_as_for_a_gpu(seed, monkeypatch):
+    read_one_ahead_as_for_a_gpu(monkeypatch)
     Case(seed).check()
 
 
@@ -337,7 +340,7 @@ class WithEpochHooks(Net):
 
     def on_train_epoch_end(self):
         self.trainer.optimizers[0].param_groups[0]["momentum"] *= 0.9
-        self.history += torch.stack(self.losses).mean().detach()
+        self.history += self.trainer.strategy.reduce(torch.stack(self.losses).mean())
         self.net[0].weight.data *= 0.9
         self.losses.clear()
 

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import random
 import shutil
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from torchmetrics import MeanMetric
 
 import torchere as pl
 from torchere.callbacks import ModelCheckpoint
-from torchere.strategies import FSDPStrategy, ZeroRedundancyStrategy
+from torchere.strategies import FSDPStrategy, ZeroRedundancyStrategy, trail
 
 import test_resume
 from jobs import on_ranks
@@ -370,3 +371,33 @@ def test_manual_optimisation_is_refused(strategy):
 def test_a_launcher_with_a_parent_is_refused(name):
     with pytest.raises(pl.ConfigurationError, match="cannot hand its shards back"):
         trainer(strategy=pl.StrategyRegistry.get(name, launcher="fork"), devices=2)
+
+
+class LayerDrop(Net):
+    def __init__(self, choose):
+        super().__init__()
+        self.blocks, self.choose = nn.ModuleList(nn.Linear(2, 2) for _ in range(2)), choose
+
+    def forward(self, batch):
+        outputs = super().forward(batch)
+        for index in self.choose(self.global_rank):
+            outputs = self.blocks[index](outputs)
+        return outputs
+
+
+@on_ranks(2)
+def test_fsdp_ranks_that_run_different_blocks_of_one_shape(world):
+    """Each would take the other's shard for half of its own block."""
+    with pytest.raises(pl.RankError, match="depend on different parameters"):
+        sharded("fsdp").fit(LayerDrop(lambda rank: [rank]), loader())
+
+
+@on_ranks(2)
+def test_fsdp_ranks_may_repeat_a_block_that_stays_whole(world):
+    strategy = FSDPStrategy(shard_options={"reshard_after_forward": False})
+    model = LayerDrop(lambda rank: [0, 1] + [1] * rank)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trail, "PATIENCE", 0.0)
+        model.on_test_batch_end = lambda *arguments: time.sleep(0.3)
+        (result,) = sharded(strategy).test(model, loader(), verbose=False)
+    assert result["test_loss"] > 0

@@ -12,7 +12,7 @@ from torchere.data.nesting import local_part
 from torchere.errors import CheckpointError
 from torchere.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It only adds to format 1, which is read as it is.
 
 HEADER = {
     "torchere_format": FORMAT_VERSION,

@@ -20,6 +20,10 @@ class RankError(RuntimeError):
     """A rank failed, or the ranks of a job fell out of step."""
 
 
+class LostContact(RankError):
+    """Another rank has ended. If it failed, that failure is the cause to show."""
+
+
 class Preempted(SystemExit):
     """The job was told to end, and has saved its work. The process exits as one ended by SIGTERM does."""
 

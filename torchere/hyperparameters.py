@@ -5,25 +5,15 @@ import inspect
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
 from torchere.errors import CheckpointError, ConfigurationError
+from torchere.plain_values import AttributeDict as AttributeDict
 from torchere.plain_values import NotPlainError, from_plain, to_plain
 
 T = TypeVar("T")
-
-
-class AttributeDict(dict[str, Any]):
-    """A dict whose items are attributes too."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"There is no hyperparameter {name!r}. There are: {', '.join(self) or 'none'}.")
-        return self[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[name] = value
 
 
 class HyperparametersMixin:
@@ -91,6 +81,17 @@ def storable(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         except NotPlainError:
             left_out.append(name)
     return stored, left_out
+
+
+def identity_of(owner: HyperparametersMixin) -> dict[str, Any]:
+    """What tells one trial from another: the stored values, and a name for each that is no plain data."""
+    stored, left_out = storable(owner.hparams)
+    return stored | {name: _name_of(owner.hparams[name]) for name in left_out}
+
+
+def _name_of(value: Any) -> str:
+    value = value.func if isinstance(value, partial) else value
+    return str(value.__qualname__) if inspect.isclass(value) or inspect.isroutine(value) else type(value).__qualname__
 
 
 def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[str, Any]:

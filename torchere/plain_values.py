@@ -3,7 +3,9 @@
 import dataclasses
 import sys
 from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from enum import Enum
 from functools import reduce
@@ -29,6 +31,19 @@ _PLAIN = (
     torch.device,
     torch.Tensor,
 )
+_FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float, str)}
+
+
+class AttributeDict(dict[str, Any]):
+    """A dict whose items are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no hyperparameter {name!r}. There are: {', '.join(self) or 'none'}.")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
 
 
 class NotPlainError(TypeError):
@@ -36,14 +51,22 @@ class NotPlainError(TypeError):
 
 
 def to_plain(value: Any) -> Any:
+    if type(value) is bytes and not value:  # Pickled as a call, which torch refuses.
+        return {_TAG: "bytes", "value": []}
     if type(value) in _PLAIN:
         return value
     if type(value) in (list, tuple):
         return type(value)(map(to_plain, value))
-    if isinstance(value, dict) and all(type(key) in _PLAIN for key in value):
+    if isinstance(value, dict) and _name_of_dict(value) == "dict" and all(type(key) in _PLAIN for key in value):
         return {key: to_plain(item) for key, item in value.items()}
     tag, contents = _take_apart(value)
     return {_TAG: tag, "value": to_plain(contents)}
+
+
+def _name_of_dict(value: Mapping[Any, Any]) -> str:
+    if type(value) is defaultdict and value.default_factory in _FACTORIES.values():
+        return "defaultdict"
+    return {OrderedDict: "ordered", Counter: "counter", AttributeDict: "attributes"}.get(type(value), "dict")
 
 
 def _take_apart(value: Any) -> tuple[str, Any]:
@@ -67,10 +90,35 @@ def _take_apart(value: Any) -> tuple[str, Any]:
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return "namedtuple", (name, list(value))
         if dataclasses.is_dataclass(cls) and not isinstance(value, torch.nn.Module):
-            return "dataclass", (name, {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)})
-    if isinstance(value, Mapping) and cls.__module__ in ("builtins", "collections"):
-        return "dict", list(value.items())
+            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)}
+            return "dataclass", (name, fields | _plain_ones(getattr(value, "__dict__", {})))
+    if isinstance(value, Mapping) and (cls.__module__ in ("builtins", "collections") or cls is AttributeDict):
+        tag, items, factory = _name_of_dict(value), list(value.items()), getattr(value, "default_factory", None)
+        return tag, (factory.__name__, items) if factory and tag == "defaultdict" else items
     raise NotPlainError(cls.__name__)
+
+
+def _plain_ones(attributes: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for name, value in attributes.items():
+        with suppress(NotPlainError):
+            to_plain(value)
+            kept[name] = value
+    return kept
+
+
+def with_plain_dicts(plain: Any) -> Any:
+    """What ``to_plain`` made, with the kinds of its dicts forgotten."""
+    if type(plain) in (list, tuple):
+        return type(plain)(map(with_plain_dicts, plain))
+    if type(plain) is not dict:
+        return plain
+    if plain.get(_TAG) in ("ordered", "counter", "attributes", "defaultdict"):
+        pairs = plain["value"][1] if plain[_TAG] == "defaultdict" else plain["value"]
+        if any(type(key) not in _PLAIN for key, _ in pairs):
+            return {_TAG: "dict", "value": with_plain_dicts(pairs)}
+        plain = dict(pairs)
+    return {key: with_plain_dicts(item) for key, item in plain.items()}
 
 
 def from_plain(value: Any) -> Any:
@@ -103,7 +151,12 @@ def _dataclass(parts: tuple[str, dict[str, Any]]) -> Any:
 _BUILDERS: dict[str, Any] = {
     "set": set,
     "frozenset": frozenset,
+    "bytes": bytes,
     "dict": dict,
+    "ordered": OrderedDict,
+    "counter": lambda items: Counter(dict(items)),
+    "attributes": AttributeDict,
+    "defaultdict": lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
     "path": Path,
     "namespace": lambda items: Namespace(**items),
     "range": lambda parts: range(*parts),

@@ -50,20 +50,33 @@ class EarlyStopping(Monitor):
         self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
         self.wait_count = 0
         self.stopped_epoch = 0
+        self._score: float | None = None
+        self._is_resumed = False
 
     @property
     def state_key(self) -> str:
         return f"{type(self).__qualname__}{ {'monitor': self.monitor, 'mode': self.mode} }"
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("wait_count", "stopped_epoch", "best_score", "patience")}
+        names = ("wait_count", "stopped_epoch", "best_score", "patience")
+        return {name: getattr(self, name) for name in names} | {"score": self._score}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """``patience`` stays this run's, so that a resumed run can be given more."""
         vars(self).update({name: state_dict[name] for name in ("wait_count", "stopped_epoch", "best_score")})
+        self._score = state_dict.get("score")
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
+        self._is_resumed = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """A run that had stopped stays so."""
+        is_resumed, self._is_resumed = self._is_resumed, False
+        if is_resumed and self._score is not None:
+            self._stop_if_due(trainer, self._score)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
-        in_fit = trainer.state.fn == "fit" and not trainer.sanity_checking
+        in_fit = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.epoch_is_cut_short
         if in_fit and not self.acts_at_epoch_end(trainer, self.check_on_train_epoch_end):
             self._check(trainer)
 
@@ -74,14 +87,28 @@ class EarlyStopping(Monitor):
 
     def _check(self, trainer: Trainer) -> None:
         score = None if trainer.fast_dev_run else self.read(trainer, self.strict)
-        if score is not None and (reason := self._reason_to_stop(score)):
-            trainer.should_stop = True
+        if score is None:
+            return
+        self._score = score
+        has_improved = self.badness(score) + self.min_delta < self.badness(self.best_score.item())
+        if not self._broken_bound(score):
+            self.wait_count = 0 if has_improved else self.wait_count + 1
+            self.best_score = torch.tensor(score, dtype=torch.float64) if has_improved else self.best_score
+        if self._stop_if_due(trainer, score):
             self.stopped_epoch = trainer.current_epoch
-            trainer.say(f"Stopping early: {self.monitor} is {score:.4g}, {reason}.")
-        elif score is not None and self.verbose and self.wait_count == 0:
+        elif self.verbose and has_improved:
             trainer.say(f"{self.monitor} improved to {score:.4g}.")
 
-    def _reason_to_stop(self, score: float) -> str | None:
+    def _stop_if_due(self, trainer: Trainer, score: float) -> bool:
+        reason = self._broken_bound(score)
+        if not reason and self.wait_count >= max(1, self.patience):
+            reason = f"after {self.wait_count} checks without improving on {self.best_score:.4g}"
+        if reason:
+            trainer.should_stop = True
+            trainer.say(f"Stopping early: {self.monitor} is {score:.4g}, {reason}.")
+        return bool(reason)
+
+    def _broken_bound(self, score: float) -> str | None:
         badness = self.badness(score)
         if self.check_finite and not math.isfinite(score):
             return "which is not finite"
@@ -89,9 +116,4 @@ class EarlyStopping(Monitor):
             return f"better than the stopping threshold {self.stopping_threshold}"
         if self.divergence_threshold is not None and badness > self.badness(self.divergence_threshold):
             return f"worse than the divergence threshold {self.divergence_threshold}"
-        if badness + self.min_delta < self.badness(self.best_score.item()):
-            self.best_score, self.wait_count = torch.tensor(score, dtype=torch.float64), 0
-            return None
-        self.wait_count += 1
-        out_of_patience = self.wait_count >= self.patience
-        return f"after {self.wait_count} checks without improving on {self.best_score:.4g}" if out_of_patience else None
+        return None

@@ -86,7 +86,9 @@ class ModelCheckpoint(Monitor):
         self.best_model_score: Tensor | None = None
         self.current_score: Tensor | None = None
         self.last_model_path = ""
-        self._saved_at_step = self._seen_step = 0
+        self._saved_at_step = 0
+        self._seen: dict[str, int] = {}
+        """The latest step, validation run and epoch that this has had its turn at."""
         self._saved_at_time = 0.0
         self._awaits_validation = False
 
@@ -108,7 +110,8 @@ class ModelCheckpoint(Monitor):
 
     def state_dict(self) -> dict[str, Any]:
         names = (*_KEPT, "monitor", "dirpath", "kth_best_model_path", "kth_value")
-        return {name: copy.copy(getattr(self, name)) for name in names} | {"saved_at_step": self._saved_at_step}
+        own = {"saved_at_step": self._saved_at_step, "seen": {**self._seen}, "awaits": self._awaits_validation}
+        return {name: copy.copy(getattr(self, name)) for name in names} | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A resumed run goes on competing with the earlier run's best, unless it is given another ``dirpath``."""
@@ -116,19 +119,35 @@ class ModelCheckpoint(Monitor):
             setattr(self, name, copy.copy(state_dict[name]))
         self.dirpath = self.dirpath or state_dict["dirpath"]
         self._saved_at_step = state_dict.get("saved_at_step", self._saved_at_step)
+        self._seen, self._awaits_validation = {**state_dict.get("seen", {})}, state_dict.get("awaits", False)
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self.dirpath = self.dirpath or _absolute(os.path.join(trainer.log_dir, "checkpoints"))
-        self._saved_at_step = trainer.global_step
+        self._saved_at_step, self._seen = trainer.global_step, {}
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._seen_step, self._saved_at_time = trainer.global_step, time.monotonic()
+        """The checkpoint that a run resumes from may have been written just before this callback's turn."""
+        progress, self._saved_at_time = trainer.progress, time.monotonic()
+        now = {
+            "step": progress.global_step,
+            "validation": progress.validated_at,
+            "epoch": progress.epoch - (not progress.epoch_is_over),
+        }
+        self._seen = now | self._seen
+        hooks = {
+            "step": self.on_train_round_end,
+            "validation": self.on_validation_end,
+            "epoch": self.on_train_epoch_end,
+        }
+        for moment, hook in hooks.items():
+            if self._seen[moment] < now[moment]:
+                hook(trainer, pl_module)
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
+        before, step = self._seen.get("step", 0), trainer.global_step
+        self._seen["step"] = step
         if not self.every_n_train_steps and not self.train_time_interval:
             return
-        before, step = self._seen_step, trainer.global_step
-        self._seen_step = step
         if self.every_n_train_steps:  # Manual optimisation may take several steps in a round.
             is_due = step // self.every_n_train_steps > before // self.every_n_train_steps
         else:
@@ -141,6 +160,8 @@ class ModelCheckpoint(Monitor):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         in_fit = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if in_fit:
+            self._seen["validation"] = trainer.progress.validated_at
         if in_fit and self._awaits_validation:  # Or these weights would be ranked by the previous run's score.
             self._awaits_validation = False
             self._save(trainer, monitor_is_due=False)
@@ -148,6 +169,7 @@ class ModelCheckpoint(Monitor):
             self._save_if_epoch_is_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        self._seen["epoch"] = trainer.current_epoch - trainer.epoch_is_cut_short
         if self.acts_at_epoch_end(trainer, self.save_on_train_epoch_end):
             self._save_if_epoch_is_due(trainer)
 
@@ -183,6 +205,8 @@ class ModelCheckpoint(Monitor):
         self._write(trainer, self.best_model_path, outdated)
 
     def _save_if_among_best(self, trainer: Trainer, score: float) -> None:
+        if trainer.epoch_is_cut_short and self.current_score == score:  # It was an earlier model's.
+            return
         self.current_score = torch.tensor(score, dtype=torch.float64)
         outdated = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else ""
         if outdated and self.badness(score) >= self._badness_of(outdated):
@@ -205,8 +229,10 @@ class ModelCheckpoint(Monitor):
             logger.after_save_checkpoint(self)
         if self.verbose:
             trainer.say(f"Saved {path}")
-        # Another run's folder is not ours to tidy, and the file that this run began from may be wanted again.
-        is_ours = outdated.startswith(os.path.join(self.dirpath or "", "")) and outdated != trainer.ckpt_path
+        # Another run's folder is not ours to tidy, and a file that the user named may be wanted again.
+        named = trainer.run.call.ckpt_path
+        is_ours = outdated.startswith(os.path.join(self.dirpath or "", ""))
+        is_ours = is_ours and not (named and file_system(named)[1] == file_system(outdated)[1])
         if is_ours and outdated != path:
             trainer.strategy.remove_checkpoint(outdated)
 
@@ -237,6 +263,10 @@ class DefaultCheckpoint(ModelCheckpoint):
     @property
     def state_key(self) -> str:
         return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if trainer.should_stop:  # As on max_time, which may come between two validation runs.
+            self._save(trainer, monitor_is_due=False)
 
     def _save_if_epoch_is_due(self, trainer: Trainer) -> None:
         epochs = trainer.current_epoch + 1

@@ -38,6 +38,7 @@ class WeightAveraging(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         if "current_model_state" in checkpoint:
             self._saved = {key: checkpoint[key] for key in ("current_model_state", "averaging_state")}
+            self._saved["seen_step"] = checkpoint.get("averaged_at_step", checkpoint["global_step"])
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         if any(map(is_sharded, pl_module.parameters())):
@@ -50,7 +51,8 @@ class WeightAveraging(Callback):
         if saved := self._saved:  # The module has been given the average, which is now copied.
             self._average.n_averaged.copy_(saved["averaging_state"]["n_averaged"])
             load_weights(pl_module, saved["current_model_state"], pl_module.load_state_dict, trainer.ckpt_path)
-            self._saved = None
+            self._seen_step, self._saved = saved["seen_step"], None
+            self.on_train_round_end(trainer, pl_module)  # A batch hook may have saved before this had its turn.
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
         before, self._seen_step = self._seen_step, trainer.global_step
@@ -88,6 +90,7 @@ class WeightAveraging(Callback):
             states = [with_plain_keys(self._average.module.state_dict()), checkpoint["state_dict"]]
             checkpoint["state_dict"], checkpoint["current_model_state"] = states[:: -1 if self._is_swapped else 1]
             checkpoint["averaging_state"] = {"n_averaged": self._average.n_averaged.cpu()}
+            checkpoint["averaged_at_step"] = self._seen_step
 
 
 class EMAWeightAveraging(WeightAveraging):

@@ -1,8 +1,11 @@
 """Comparing the ranks' data, to catch the mistakes that would otherwise train silently wrong."""
 
 import zlib
+from numbers import Number
 from typing import Any
 
+import numpy
+import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -11,7 +14,7 @@ from torchere.data.loaders import length_of
 from torchere.data.nesting import leaves
 from torchere.errors import ConfigurationError, warn
 
-_SAMPLE = 256  # Values looked at in each tensor or list of indices.
+_SAMPLE = 256  # Indices looked at in each subset.
 
 
 def check_same_dataset(loader: DataLoader[Any], name: str, ranks: Ranks) -> None:
@@ -42,7 +45,7 @@ def _subset_indices(dataset: Any) -> list[Any]:
 
 def warn_if_same_batch(batch: Any, name: str, ranks: Ranks) -> None:
     """A loader that is not dealt must give each rank different data."""
-    contents = [_summary(leaf) for _, leaf in leaves(batch) if isinstance(leaf, (Tensor, str, int, float))]
+    contents = _contents(batch)
     checksums = ranks.gather_objects(_checksum(contents), "comparing first batches")
     if contents and len(set(checksums)) == 1 and ranks.global_rank == 0:
         warn(
@@ -52,11 +55,25 @@ def warn_if_same_batch(batch: Any, name: str, ranks: Ranks) -> None:
         )
 
 
+def checksum_of(batch: Any) -> int:
+    return _checksum(_contents(batch))
+
+
+def _contents(batch: Any) -> list[Any]:
+    kinds = (Tensor, numpy.ndarray, str, Number)
+    return [_summary(leaf) for _, leaf in leaves(batch) if isinstance(leaf, kinds)]
+
+
 def _summary(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    values = leaf.detach().to_dense().flatten()
-    return values[:: 1 + len(values) // _SAMPLE].tolist(), values.sum().item()
+    if isinstance(leaf, Tensor):
+        if leaf.is_meta or leaf.is_nested or leaf.is_quantized or not (leaf.is_sparse or leaf.layout is torch.strided):
+            return None
+        values = leaf._values() if leaf.is_sparse else leaf
+        leaf = torch.empty(values.numel(), dtype=leaf.dtype, device="cpu").copy_(values.detach().flatten())
+        leaf = leaf.view(torch.uint8).numpy()
+    if isinstance(leaf, numpy.ndarray):
+        return None if leaf.dtype.hasobject else zlib.crc32(leaf.tobytes())
+    return leaf
 
 
 def _checksum(values: Any) -> int:

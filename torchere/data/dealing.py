@@ -55,9 +55,9 @@ class Tap:
         """Make a sampler that draws its order when first asked do so now, before the loader has asked."""
         self._batches = chain(list(islice(self._batches, 1)), self._batches)
 
-    def skip(self) -> None:
-        """Pass over the next batch before the loader sees it."""
-        next(self._batches, None)
+    def skip(self) -> Any:
+        """Pass over the next batch before the loader sees it, and return its indices."""
+        return next(self._batches, None)
 
     def __len__(self) -> int:
         return len(self.source)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Turning a loader into rounds, which all ranks go through together."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
@@ -13,9 +13,10 @@ from torchere.data import loaders
 from torchere.data.cross_checks import check_same_dataset, warn_if_same_batch
 from torchere.data.dealing import Dealer, Ranks, Tap
 from torchere.data.fetcher import DataFetcher, Profiler
+from torchere.data.generators import shuffling_generators
 from torchere.data.limits import apply_limit, empty_error
 from torchere.data.reader import Reader, Rewind
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, warn
 from torchere.seed import workers_are_seeded
 
 NO_BATCH: Any = object()
@@ -38,6 +39,7 @@ class FeedSettings:
     prefetch_batches: int | None = None
     prefetch_factor: int | None = None
     profiler: Profiler | None = None
+    moving_runs_hooks: bool = False
 
 
 class Feed:
@@ -55,8 +57,8 @@ class Feed:
         """The dataset indices of the latest batch, if a sampler gave them."""
         self._available = loaders.length_of(loader)
         self._drop_ragged = loaders.drops_last(loader)
-        self._loader_state: Any = None
-        self._start = self._consumed = 0
+        self._of_latest: Any = None
+        self._start = self.consumed = 0
         self.length = self.full_length = self._plan()
         own_workers = self.dealt or workers_are_seeded()
         self._reader = Reader(loader, self._tap(), ranks.global_rank * own_workers, settings.prefetch_factor)
@@ -64,7 +66,8 @@ class Feed:
             self._reader, settings.device, settings.prefetch_batches, settings.to_device, settings.profiler
         )
         self._reader.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
-        self._reader.is_read_ahead_in_this_thread = self.fetcher.copies_ahead and not settings.prefetch_batches
+        may_draw = settings.moving_runs_hooks or not self._reader.has_workers
+        self._reader.draws_early = self.fetcher.copies_ahead and not settings.prefetch_batches and may_draw
 
     def _plan(self) -> int | None:
         return self._limited(self._available)
@@ -101,15 +104,23 @@ class Feed:
             for index in count(start) if stop is None else range(start, stop):
                 batch, size = next(batches, NO_BATCH), None
                 if batch is not NO_BATCH:
-                    size, self.indices, self._loader_state = reader.notes.popleft()
+                    size, self.indices, self._of_latest = reader.notes.popleft()
                 served = self._ranks_served(index, batch) if world_size > 1 else batch is not NO_BATCH
                 if not served or (served < world_size and self._drop_ragged):
+                    if batch is not NO_BATCH and not self.dealt and next(batches, NO_BATCH) is not NO_BATCH:
+                        self._warn_of_dropping()
                     break
-                self._consumed = index + 1
+                self.consumed = index + 1
                 yield batch, size, served < world_size
                 del batch
             else:
                 next(batches, None)  # Let the loader end, as a plain loop does: a sampler may draw as it does.
+
+    def _warn_of_dropping(self) -> None:
+        warn(
+            f"The {self.settings.name} has drop_last=True, so it ends when the first rank runs dry, and other ranks "
+            "leave several batches unread. Share the data out evenly, or pass drop_last=False."
+        )
 
     def _read_limit(self) -> int | None:
         reads_all = self.full_length == self._available and loaders.is_indexed(self.loader)
@@ -127,13 +138,15 @@ class Feed:
     def position(self, rounds: int) -> dict[str, Any]:
         """This rank's place after so many rounds of the epoch."""
         position = self._layout() | {"rounds": rounds, "offset": getattr(self._reader.tap, "offset", 0)}
-        is_exact = rounds == self._consumed > 0  # Else the loader has moved on, and only a replay finds the place.
-        return position | (self._reader.bookmark(self._loader_state) if is_exact else {})
+        is_exact = rounds == self.consumed > 0  # Else the loader has moved on, and only a replay finds the place.
+        if is_exact and self._reader.rewind:  # Still on the way to it.
+            return position | self._reader.rewind.bookmark
+        return position | (self._reader.bookmark(self._of_latest) if is_exact else {})
 
     def _layout(self) -> dict[str, Any]:
         return {"world_size": self.ranks.world_size, "batch_size": getattr(self.loader, "batch_size", None)}
 
-    def seek(self, position: dict[str, Any], on_arrival: Callable[[], None]) -> int:
+    def seek(self, position: dict[str, Any], on_arrival: Callable[[bool], None]) -> int:
         """Make the next epoch start at ``position``. Returns the index of its first round.
 
         With another world size or batch size, the rest of the data makes a shorter epoch of its own.
@@ -144,17 +157,23 @@ class Feed:
             batches, bookmark = offset + rounds * position["world_size"], {}
             if position["batch_size"] and (batch_size := self._layout()["batch_size"]):
                 batches = batches * position["batch_size"] // batch_size
-            sees_all_batches = self._reader.tap is not None and (self.dealt or self.ranks.world_size == 1)
-            rounds, offset = (0, batches) if sees_all_batches else (batches // self.ranks.world_size, 0)
+            rounds, offset = (0, batches) if self.follows_any_layout else (batches // self.ranks.world_size, 0)
         self.leave_out(offset)
-        self._start = self._consumed = rounds
-        self._loader_state = bookmark.get("loader")
+        self._start = self.consumed = rounds
         if rounds or offset:  # Else the start of the epoch is the place.
             self._reader.rewind = Rewind(bookmark, rounds, self._on_round_skipped, on_arrival)
         return rounds
 
+    def carried_over(self) -> Any:
+        """Between two epochs, the state that the next one starts from, if the loader has one."""
+        return self._reader.own_state and self._reader.own_state.carried_over()
+
+    def carry_over(self, state: Any) -> None:
+        self._reader.carry_over(state)
+
     def leave_out(self, batches: int) -> None:
         """Start epochs so many batches into the sampler."""
+        self.consumed = 0
         if self._reader.tap is not None:
             self._reader.tap.offset = batches
         if self.full_length is not None:
@@ -162,6 +181,19 @@ class Feed:
             total = min(self.full_length * world_size, self._available or math.inf) if batches else None
             round_off = math.floor if self._drop_ragged else math.ceil
             self.length = self.full_length if total is None else max(0, round_off((total - batches) / world_size))
+
+    @property
+    def drawers(self) -> list[Any]:
+        return self._reader.drawers
+
+    @property
+    def restores_its_workers(self) -> bool:
+        return self._reader.own_state is None or self._reader.own_state.tracks_workers
+
+    @property
+    def follows_any_layout(self) -> bool:
+        """Whether a place that another number of ranks saved can be found to the sample."""
+        return self._reader.tap is not None and (self.dealt or self.ranks.world_size == 1)
 
     @property
     def workers_are_running(self) -> bool:
@@ -185,9 +217,13 @@ class DealtFeed(Feed):
         world_size, batches = self.ranks.world_size, self._available
         if batches is not None and self._drop_ragged:
             batches -= batches % world_size
-        self._batch_limit = None if self.settings.training else self._limited(batches)
         if self.settings.training:
-            return self._limited(batches and math.ceil(batches / world_size))
+            available = batches and math.ceil(batches / world_size)
+            rounds = self._limited(available)
+            # A sampler may go on where the last epoch left it, so nothing is drawn beyond the limit.
+            self._batch_limit = None if rounds is None or rounds == available else rounds * world_size
+            return rounds
+        self._batch_limit = self._limited(batches)
         self._drop_ragged &= self._batch_limit == batches  # A limit says exactly how many batches to take.
         return self._batch_limit and math.ceil(self._batch_limit / world_size)
 
@@ -223,6 +259,8 @@ class ShardedFeed(Feed):
         lengths, indexed = zip(*self.ranks.gather_objects(mine, "opening a loader"), strict=True)
         # The length of a stream is only a claim, so streams ask each other every round.
         self._lengths = lengths if all(indexed) and None not in lengths else None
+        if self._drop_ragged and self._lengths and max(lengths) - min(lengths) > 1 and not self.ranks.global_rank:
+            self._warn_of_dropping()
         return self._limited(None if None in lengths else (min if self._drop_ragged else max)(lengths))
 
     def _read_limit(self) -> int | None:
@@ -248,6 +286,12 @@ def open_feed(loader: Any, settings: FeedSettings, ranks: Ranks) -> Feed:
     if ranks.world_size == 1:
         return Feed(loader, settings, ranks)
     return (DealtFeed if _can_be_dealt(loader, settings) else ShardedFeed)(loader, settings, ranks)
+
+
+def generators_of(feeds: Sequence[Feed]) -> list[Any]:
+    """The loaders' own random generators, in the order that checkpoints keep their states in."""
+    shuffling = [generator for feed in feeds for generator in shuffling_generators(feed.loader)]
+    return [*shuffling, *(drawer for feed in feeds for drawer in feed.drawers)]
 
 
 def estimate_rounds(loader: Any, settings: FeedSettings, world_size: int) -> int | None:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from torchere.data.workers import start_worker, worker_context
@@ -35,12 +34,6 @@ def samplers_of(loader: Any) -> list[Any]:
             found |= {id(inner): inner for part in getattr(sampler, "loaders", ()) for inner in samplers_of(part)}
             sampler = getattr(sampler, "sampler", None)
     return list(found.values())
-
-
-def generators_of(loader: Any) -> list[torch.Generator]:
-    """The generators of its own that the loader shuffles with."""
-    candidates = [getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader))]
-    return [generator for generator in candidates if isinstance(generator, torch.Generator)]
 
 
 def has_distributed_sampler(loader: Any) -> bool:

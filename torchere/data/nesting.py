@@ -2,7 +2,10 @@
 
 import copy
 import dataclasses
+from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,8 +19,10 @@ def children(value: Any) -> dict[Any, Any] | None:
     """What a container holds, by key, index or field name. None for anything else."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple, deque)):
         return dict(enumerate(value))
+    if isinstance(value, (SimpleNamespace, Namespace)):
+        return dict(vars(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
     return None
@@ -25,17 +30,19 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 def rebuild(like: Any, items: dict[Any, Any]) -> Any:
     """A container of the same type as ``like`` that holds ``items``. ``like`` is not changed."""
-    if isinstance(like, (list, tuple)):
+    if type(like) is list or isinstance(like, tuple):
         is_namedtuple = hasattr(like, "_fields")
         return type(like)(*items.values()) if is_namedtuple else type(like)(items.values())
     if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
         return type(like)(items)  # type: ignore[call-arg]
     new = copy.copy(like)
-    if isinstance(like, MutableMapping) and not isinstance(like, dict):
+    if getattr(like, "__dict__", None) is like:  # Its items are its attributes.
+        new.__dict__ = new
+    elif isinstance(like, MutableMapping) and not isinstance(like, dict):
         # A hand-made mapping keeps its items in a dict, which a shallow copy would share.
         vars(new).update({name: copy.copy(v) for name, v in vars(like).items() if isinstance(v, dict)})
     for key, item in items.items():
-        if isinstance(new, MutableMapping):
+        if isinstance(new, (MutableMapping, list, deque)):
             new[key] = item
         else:
             object.__setattr__(new, key, item)  # Serves frozen dataclasses and init=False fields.
@@ -48,7 +55,7 @@ def leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
     if items is None:
         yield path, value
         return
-    subscripted = isinstance(value, (Mapping, list, tuple))
+    subscripted = isinstance(value, (Mapping, list, tuple, deque))
     for key, item in items.items():
         yield from leaves(item, f"{path}[{key!r}]" if subscripted else f"{path}.{key}")
 

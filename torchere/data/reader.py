@@ -1,17 +1,24 @@
 """One rank's pass over a loader: what each batch holds, and how to come back to the same place."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from torchere.data import loaders
+from torchere.data.cross_checks import checksum_of
 from torchere.data.dealing import Tap
+from torchere.data.generators import drawers_in, memories_of, shuffling_generators
+from torchere.data.own_state import OwnState, is_stateful
 from torchere.seed import host_random_state, set_host_random_state
 
 END: Any = object()
+
+Note = tuple[int | None, Any, Any]
+"""A batch's number of samples and its dataset indices, each None if unknown, and what ``bookmark`` needs of it."""
 
 
 @dataclass
@@ -22,68 +29,85 @@ class Rewind:
     """From ``Reader.bookmark``."""
     rounds: int
     on_round_skipped: Callable[[int], Any]
-    on_arrival: Callable[[], None]
-    """Restores the random state of the moment of saving."""
+    on_arrival: Callable[[bool], None]
+    """Restores the random state of the moment of saving. It is told whether the way there seemed the same."""
 
 
 class Reader:
     """Iterates a variant of the user's loader, and queues a note on each batch in ``notes``.
 
-    A note is ``(number of samples, dataset indices, the loader's own state after it)``, each None if unknown.
     Batches may be read ahead, so the notes wait until their batches are consumed.
     """
 
     def __init__(self, loader: Any, tap: Tap | None, rank: int, prefetch_factor: int | None) -> None:
         self.loader = loader
         self.tap = tap
-        self.notes: deque[tuple[int | None, Any, Any]] = deque()
+        self.notes: deque[Note] = deque()
         self.limit: int | None = None
         """Batches are never read beyond this many, not even ahead."""
         self.rewind: Rewind | None = None
         self.is_read_ahead = False
-        self.is_read_ahead_in_this_thread = False
-        self.keeps_own_state = tap is None and hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self.draws_early = False
+        """Whether reading and moving a batch may draw from this process's generators, one step before its time."""
         self.has_workers = bool(getattr(loader, "num_workers", 0))
         self._random_before_last_read: dict[str, Any] | None = None
-        self._counts_samples = tap is None and not self.keeps_own_state and loaders.can_count_samples(loader)
+        keeps_own_state = tap is None and is_stateful(loader)
+        self._counts_samples = tap is None and not keeps_own_state and loaders.can_count_samples(loader)
         source = loaders.with_index_sampler(loader, tap) if tap is not None else loader
         if self._counts_samples:
             source = loaders.with_sample_counts(source)
         if isinstance(source, DataLoader) and self.has_workers:
             source = loaders.with_worker_settings(source, rank, prefetch_factor)
         self.source: Any = source
+        self.own_state = OwnState(source) if keeps_own_state else None
+        data, known = getattr(loader, "dataset", loader), shuffling_generators(loader)
+        self.drawers = [*drawers_in(data, *loaders.samplers_of(loader), besides=known), *memories_of(loader)]
+        """All else that the loader's order and noise may depend on."""
+        self._can_skip = tap is not None and not self.has_workers and not drawers_in(data, besides=[])
+        self._may_start_at_its_end = False
 
     def __iter__(self) -> Iterator[Any]:
+        random_state = host_random_state() if self._may_start_at_its_end else None
+        self._may_start_at_its_end = False
+        is_empty = yield from self._one_pass()
+        if is_empty and random_state:
+            set_host_random_state(random_state)
+            yield from self._one_pass()
+
+    def _one_pass(self) -> Generator[Any, None, bool]:
         self.notes.clear()
         rewind, self.rewind = self.rewind, None
-        if rewind and rewind.bookmark.get("loader") is not None:
-            self.source.load_state_dict(rewind.bookmark["loader"])
-        batches = iter(self.source)
+        bookmark = rewind.bookmark if rewind else {}
+        batches = self.own_state.begin(bookmark) if self.own_state else iter(self.source)
         try:
             index = self._catch_up(batches, rewind) if rewind else 0
-            random_before = rewind and rewind.bookmark.get("random")
-            # Without workers the dataset draws from this process's generators, one batch before its time.
-            marks_random = self.is_read_ahead_in_this_thread and not self.has_workers
-            tap, can_tell_more = self.tap, isinstance(self.loader, DataLoader) or self.keeps_own_state
+            tap, can_tell_more = self.tap, isinstance(self.loader, DataLoader) or self.own_state
+            # The first batch had been read ahead, so it gets the random numbers that it had then.
+            go_on = _borrow_random_state(bookmark["random"]) if "random" in bookmark else None
             while self.limit is None or index < self.limit:
-                if marks_random:
-                    self._random_before_last_read = random_before or host_random_state()
-                batch = _read_as_before(batches, random_before) if random_before else next(batches, END)
-                if batch is END:
-                    return
+                if self.draws_early:
+                    self._random_before_last_read = host_random_state()
+                if (batch := next(batches, END)) is END:
+                    break
                 if tap is not None and tap.handed_out:
                     indices = tap.handed_out.popleft()
-                    is_list = self.loader.batch_sampler is not None or isinstance(indices, list)
-                    self.notes.append(
-                        (len(indices) if is_list and hasattr(indices, "__len__") else None, indices, None)
-                    )
+                    is_list = self.loader.batch_sampler is not None or isinstance(indices, (list, range))
+                    is_list = is_list or getattr(indices, "ndim", 0) == 1
+                    size = len(indices) if is_list and hasattr(indices, "__len__") else None
+                    self.notes.append((size, indices, indices))
                 elif can_tell_more:
                     batch = self._note_untapped(batch, index)
                 else:
-                    self.notes.append((None, None, None))
-                index, random_before = index + 1, None
+                    self.notes.append((None, None, batch))
+                index += 1
+                if go_on and not self.draws_early:  # Else only once it has been moved too.
+                    go_on = go_on()
                 yield batch
                 del batch
+                go_on = go_on and go_on()
+            if go_on:
+                go_on()
+            return index == 0
         finally:
             if not getattr(self.source, "persistent_workers", False):
                 loaders.stop_workers(batches)
@@ -95,32 +119,51 @@ class Reader:
         elif loaders.is_indexed(self.loader) and (full := self.loader.batch_size):
             samples = loaders.length_of(self.loader.sampler)
             size = full if samples is None else min(full, samples - index * full)
-        state = self.source.state_dict() if self.keeps_own_state and self.is_read_ahead else None
-        self.notes.append((size, None, state))
+        if self.own_state:
+            batch = self.own_state.unpack(batch)
+            self.notes.append((size, None, self.own_state.mark() if self.is_read_ahead else None))
+        else:
+            self.notes.append((size, None, batch))
         return batch
 
     def _catch_up(self, batches: Iterator[Any], rewind: Rewind) -> int:
-        if self.tap is not None and not self.has_workers:
-            self.tap.settle_order()
+        tap, latest = self.tap, None
+        if tap is not None and self._can_skip:
+            tap.settle_order()
         for index in range(rewind.rounds):
-            if self.tap is not None and not self.has_workers:
-                self.tap.skip()
-            elif rewind.bookmark.get("loader") is None:
-                next(batches, None)  # Workers' generators, and streams, get there only by doing it all again.
-                if self.tap is not None and self.tap.handed_out:
-                    self.tap.handed_out.popleft()
+            if tap is not None and self._can_skip:
+                latest = tap.skip()
+            elif not self.own_state or rewind.bookmark.get("loader") is None:
+                latest = self._read_again(batches)
             rewind.on_round_skipped(index)
-        rewind.on_arrival()
+        expected = rewind.bookmark.get("checksum")
+        rewind.on_arrival(expected is None or expected == checksum_of(latest))
         return rewind.rounds
 
-    def bookmark(self, state_after_last_consumed: Any) -> dict[str, Any]:
+    def _read_again(self, batches: Iterator[Any]) -> Any:
+        """Streams, and generators in workers or in the dataset, get to their place only by doing it all again."""
+        if (batch := next(batches, END)) is END:
+            return None
+        if self.tap is not None and self.tap.handed_out:
+            return self.tap.handed_out.popleft()
+        return batch[0] if self._counts_samples else self.own_state.unpack(batch) if self.own_state else batch
+
+    def bookmark(self, of_last_consumed: Any) -> dict[str, Any]:
         """What this rank needs, beside the number of rounds, to go on from here."""
         mark = {}
-        if self.keeps_own_state:
-            mark["loader"] = state_after_last_consumed if self.is_read_ahead else self.source.state_dict()
+        if self.own_state:
+            mark = self.own_state.bookmark(of_last_consumed or self.own_state.mark())
+        elif of_last_consumed is not None:
+            mark["checksum"] = checksum_of(of_last_consumed)
         if self.notes and self._random_before_last_read:
             mark["random"] = self._random_before_last_read
         return mark
+
+    def carry_over(self, state: Any) -> None:
+        """The state may say no more than that the last epoch was over. Then the pass after it is the epoch."""
+        if self.own_state and state is not None:
+            self.own_state.carry_over(state)
+            self._may_start_at_its_end = True
 
     @property
     def workers_are_running(self) -> bool:
@@ -131,11 +174,8 @@ class Reader:
             loaders.stop_workers(self.source)
 
 
-def _read_as_before(batches: Iterator[Any], random_state: dict[str, Any]) -> Any:
-    """Read the batch that had been read ahead, with the random numbers that it had then."""
-    now = host_random_state()
-    set_host_random_state(random_state)
-    try:
-        return next(batches, END)
-    finally:
-        set_host_random_state(now)
+def _borrow_random_state(state: dict[str, Any]) -> Callable[[], Any]:
+    """Returns the function that gives it back."""
+    own = host_random_state()
+    set_host_random_state(state)
+    return partial(set_host_random_state, own)

@@ -13,6 +13,16 @@ from torchere.data.nesting import children, map_tensors
 _STEPS_AHEAD = 2
 """How far the host may run ahead of the GPU. Each step ahead holds one more batch in GPU and pinned memory."""
 
+_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+    torch.jagged: ("offsets", "values"),
+}
+"""The methods that give the dense tensors of each other layout."""
+
 
 def pin(batch: Any) -> Any:
     """A copy overlaps computation only from pinned memory."""
@@ -22,6 +32,8 @@ def pin(batch: Any) -> Any:
 def _pin_tensor(tensor: Tensor) -> Tensor:
     can_be_pinned = tensor.device.type == "cpu" and tensor.layout is torch.strided and not tensor.is_nested
     if not can_be_pinned or tensor.requires_grad or tensor.is_pinned():
+        return tensor
+    if type(tensor) is not Tensor:  # A copy would lose its class or its attributes, as torchvision's boxes do.
         return tensor
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # pin_memory() refuses expanded tensors.
 
@@ -51,10 +63,10 @@ def copy_ahead(batches: Iterator[Any], move: Callable[[Any], Any], device: torch
     while True:
         try:
             batch = next(batches)
-            if sources := list(_on_gpu(batch, device, set())):  # The loader made these, on the compute stream.
-                side.wait_stream(torch.cuda.current_stream(device))
-                for tensor in sources:
-                    tensor.record_stream(side)
+            # The loader or a hook may use what earlier steps computed. The copy still overlaps the step to come.
+            side.wait_stream(torch.cuda.current_stream(device))
+            for tensor in _on_gpu(batch, device, set()):
+                tensor.record_stream(side)
             with torch.cuda.stream(side):
                 staged.append((move(batch), side.record_event()))
         except Exception as error:
@@ -70,11 +82,15 @@ def copy_ahead(batches: Iterator[Any], move: Callable[[Any], Any], device: torch
 def _on_gpu(value: Any, device: torch.device, seen: set[int]) -> Iterator[Tensor]:
     """The dense tensors on ``device`` in a batch, those inside objects that move themselves included."""
     if isinstance(value, Tensor):
-        if value.device == device and value.layout is torch.strided:
-            yield value
-        elif value.device == device and value.is_sparse:
-            yield from (value._indices(), value._values())
+        if value.device == device:
+            yield from _dense_parts(value)
     elif id(value) not in seen and not isinstance(value, (str, int, float, type)):
         seen.add(id(value))
-        for item in (children(value) or getattr(value, "__dict__", {})).values():
+        slots = (slot for cls in type(value).__mro__ for slot in getattr(cls, "__slots__", ()))
+        attributes = {**getattr(value, "__dict__", {})} | {slot: getattr(value, slot, None) for slot in slots}
+        for item in (children(value) or attributes).values():
             yield from _on_gpu(item, device, seen)
+
+
+def _dense_parts(tensor: Any) -> list[Tensor]:
+    return [getattr(tensor, part)() for part in _PARTS[tensor.layout]] if tensor.layout in _PARTS else [tensor]

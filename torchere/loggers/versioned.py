@@ -108,6 +108,6 @@ def readable(value: Any) -> Any:
         return {str(key): readable(item) for key, item in items.items()}
     if isinstance(value, (list, tuple)):
         return [readable(item) for item in value]
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and not isinstance(value, type):
         return value.tolist()
     return value if type(value) in (type(None), bool, int, float, str) else str(value)

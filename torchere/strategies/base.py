@@ -277,6 +277,9 @@ class TrainingTypePlugin(ABC):
         if self.is_global_zero:
             self.checkpoint_io.remove_checkpoint(path)
 
+    def on_exception(self, exception: BaseException) -> None:
+        """This rank has failed, and the user's hooks are about to be told."""
+
     def teardown(self) -> None:
         """Unwrap the model, move it to the CPU and free the device's cached memory."""
         self.release_module(to_host=True)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchere.errors import ConfigurationError, RankError
+from torchere.strategies import trail
 
 Layout = tuple[torch.Size, torch.dtype]
 
@@ -75,6 +76,7 @@ class _GatherRows(torch.autograd.Function):
 def copy_from(src: int, tensors: Iterable[Tensor]) -> None:
     """Overwrite the tensors with those of rank ``src``, unseen by autograd."""
     if data := [tensor.data for tensor in tensors]:
+        trail.note("copying weights or buffers")
         dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), data, _BUCKET_BYTES, src)
 
 

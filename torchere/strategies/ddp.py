@@ -14,7 +14,7 @@ from torchere.errors import ConfigurationError
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import Registry
-from torchere.strategies import collectives
+from torchere.strategies import collectives, trail
 from torchere.strategies.base import Backward, Step
 from torchere.strategies.distributed import DistributedStrategy
 from torchere.strategies.launchers import Launcher
@@ -141,6 +141,7 @@ class DDPStrategy(DistributedStrategy):
         rides = self._votes_ride and gate.carry(votes)
         if loss is None:
             loss = gate.empty_loss(touch_all=ddp.static_graph or not ddp.find_unused_parameters)
+        trail.note("averaging gradients")
         backward(ddp(loss))
         try:
             ddp._check_reducer_finalized()

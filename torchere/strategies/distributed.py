@@ -21,7 +21,7 @@ from torchere.plugins.environments import (
     detect_environment,
 )
 from torchere.plugins.io import CheckpointIO
-from torchere.strategies import collectives, process_group
+from torchere.strategies import collectives, process_group, trail
 from torchere.strategies.base import Backward
 from torchere.strategies.launchers import (
     Launcher,
@@ -30,6 +30,7 @@ from torchere.strategies.launchers import (
     is_interactive,
     launcher_for,
 )
+from torchere.strategies.launchers.failures import note_failure
 from torchere.strategies.parallel import ParallelStrategy
 
 T = TypeVar("T")
@@ -115,6 +116,7 @@ class DistributedStrategy(ParallelStrategy):
         super().assign_devices(devices, num_nodes)
 
     def launch(self, work: Callable[[], T], report: Callable[[T], Any], receive: Callable[[Any], T]) -> T:
+        process_group.check_usable()
         environment = self.cluster_environment
         if isinstance(environment, LocalEnvironment):
             if dist.is_initialized() and not environment.detect():  # The program made a group after the Trainer.
@@ -132,6 +134,9 @@ class DistributedStrategy(ParallelStrategy):
         process_group.join(self.cluster_environment, self.process_group_backend or "gloo", self.timeout)
         with ending_together():
             return work()
+
+    def on_exception(self, exception: BaseException) -> None:
+        note_failure(exception)
 
     @abstractmethod
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]: ...
@@ -181,6 +186,7 @@ class DistributedStrategy(ParallelStrategy):
     def wait_for(self, task: Callable[[], None]) -> None:
         group = process_group.patient_group()
         task()
+        trail.note("the end of prepare_data")
         dist.barrier(group)
 
     def ragged_round(self) -> AbstractContextManager[None]:

@@ -15,7 +15,7 @@ from torchere.data.nesting import is_sharded, map_tensors
 from torchere.errors import ConfigurationError, RankError
 from torchere.plugins.io import shards
 from torchere.registry import Registry
-from torchere.strategies import collectives, process_group
+from torchere.strategies import collectives, process_group, trail
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step
 from torchere.strategies.distributed import RAGGED_COLLECTIVE, DistributedStrategy
 from torchere.strategies.fsdp_root import Root
@@ -105,10 +105,10 @@ class FSDPStrategy(DistributedStrategy):
             with torch.no_grad():
                 root(lambda: None)  # FSDP takes the first module that runs for the root.
             root.reshard()
-            units = (part for part in self.module.modules() if hasattr(part, "reshard"))
-            root.serve_calls_outside_steps(
-                [self.module, *(part for part in self.module.children() if list(part.parameters())), *units]
-            )
+            units = {name: part for name, part in self.module.named_modules() if hasattr(part, "reshard")}
+            children = (part for part in self.module.children() if list(part.parameters()))
+            root.follow({"the model": root} | units)
+            root.serve_calls_outside_steps([self.module, *children, *units.values()])
         self.model = self._root = vars(self.module)[SHARDED_ROOT]
 
     def _layers(self, argument: str) -> list[nn.Module]:
@@ -140,9 +140,8 @@ class FSDPStrategy(DistributedStrategy):
         self.synchronize(loss, backward, ())
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
-        mine = fingerprint(
-            [] if loss is None else [leaf.shape for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
-        )
+        shapes = [] if loss is None else [leaf.shape for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
+        mine = fingerprint((shapes, trail.since_meeting()))
         *sums, checksums, squares = self.agree([*votes, *mine])
         if not is_unanimous(mine, (checksums, squares), self.world_size):
             raise RankError(

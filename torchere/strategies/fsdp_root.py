@@ -1,11 +1,15 @@
 """The module that FSDP takes for the whole model."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from torchere.strategies import process_group
+from torchere.data.nesting import is_sharded
+from torchere.strategies import process_group, trail
 
 T = TypeVar("T")
 
@@ -21,6 +25,15 @@ class Root(nn.Module):
 
     def forward(self, step: Callable[[], T]) -> T:
         return self.within_step(step)
+
+    def follow(self, units: dict[str, nn.Module]) -> None:
+        """Ranks that run different units would wait for each other's shards, or take them for their own."""
+        note = torch.compiler.disable(_note_if_gathered)
+        for name, unit in units.items():
+            inner_units = (part for part in unit.modules() if part is not unit and hasattr(part, "reshard"))
+            inner = {parameter for part in inner_units for parameter in part.parameters()}
+            for path in [path for path, parameter in unit.named_parameters() if parameter not in inner][:1]:
+                unit.register_forward_pre_hook(partial(note, name, path), prepend=True)
 
     def within_step(self, work: Callable[[], T]) -> T:
         self._is_in_step = True
@@ -47,3 +60,8 @@ class Root(nn.Module):
             self._calls_under_way -= 1
             if not self._calls_under_way:
                 self.reshard()
+
+
+def _note_if_gathered(name: str, own_parameter: str, unit: nn.Module, _: Any) -> None:
+    if is_sharded(attrgetter(own_parameter)(unit)):  # It may have been kept whole since its last call.
+        trail.note(f"gathering the shards of {name}")

@@ -17,14 +17,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchere.errors import ConfigurationError, RankError
+from torchere.errors import ConfigurationError, LostContact, RankError
 from torchere.plugins.environments import ClusterEnvironment
+from torchere.strategies import trail
 from torchere.strategies.graphs import fingerprint, is_unanimous
 
 T = TypeVar("T")
 
 _MAX_NUMBERS = 6
 _NO_TIMEOUT = timedelta(days=20)  # Still fits gloo's 32 bits of milliseconds.
+_LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 _groups: dict[str, Any] = {}
 
@@ -53,6 +55,23 @@ def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> N
 def has_joined() -> bool:
     """Whether this process has ever met the other ranks."""
     return bool(_groups)
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether this is only what a collective raises once another rank is gone."""
+    is_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
+    is_known = isinstance(error, (dist.DistNetworkError, LostContact))
+    return is_known or (is_gloo and any(text in str(error) for text in _LOST_CONTACT))
+
+
+def abandon() -> None:
+    """This rank has failed alone. If its program catches that and goes on, it must not be taken for the others' run."""
+    _groups["abandoned"] = True
+
+
+def check_usable() -> None:
+    if "abandoned" in _groups:
+        raise LostContact("An earlier run failed on only some ranks, which ends the job. Start it again.")
 
 
 def leave() -> None:
@@ -90,15 +109,22 @@ def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
     mine = fingerprint(purpose)
     padding = [0] * (_MAX_NUMBERS - len(numbers))
     message = torch.tensor([*mine, *numbers, *padding], dtype=torch.float64, device="cpu")
-    dist.all_reduce(message, group=_groups["host"])
+    check_usable()
+    trail.begin_meeting(purpose)
+    try:
+        dist.all_reduce(message, group=_groups["host"])
+    except RuntimeError as error:
+        if not is_lost_contact(error):
+            raise
+        raise LostContact(
+            f"Rank {dist.get_rank()} is at {purpose!r}, but another rank has ended. If it did not fail, this is code "
+            "that only some ranks run: collectives and trainer.save_checkpoint() must be called by all."
+        ) from None
+    trail.end_meeting()
     tags, squares, *sums = message.tolist()
     if not is_unanimous(mine, (tags, squares), dist.get_world_size()):
         purposes = _gather(purpose)
-        places = "; ".join(f"rank {purposes.index(other)} is at {other!r}" for other in dict.fromkeys(purposes))
-        raise RankError(
-            f"The ranks are out of step: {places}. Collectives, trainer.save_checkpoint() and a metric's "
-            "compute() must be called by all ranks, so take them out of any rank-zero-only code."
-        )
+        raise RankError(trail.describe({purposes.index(other): other for other in purposes}))
     return sums[: len(numbers)]
 
 

@@ -20,7 +20,7 @@ from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.optimizers import needs_closure
-from torchere.trainer.ragged import RaggedRound, leaving_no_trace
+from torchere.trainer.ragged import RaggedRound, leaving_no_trace, unlogged
 from torchere.trainer.updates import Updates
 
 if TYPE_CHECKING:
@@ -100,6 +100,9 @@ class AutomaticUpdates(Updates):
         sums = self.backward(loss, self.differentiate, (self._weight, *wishes) if closes else None)
         if weight and hooks.after_backward:
             hooks.after_backward()
+        elif hooks.after_backward and closes and self.world_size > 1 and sums[0] and (ragged or batch is not NO_BATCH):
+            with unlogged(self.run, None):  # This rank has the others' gradients, and must treat them as they do.
+                hooks.after_backward()
 
         if self._is_compiled and not closes and not self.pending:  # A CUDA graph would overwrite them.
             for parameter in self.module.parameters():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from torchere.checkpoint_format import HEADER, load_weights, with_plain_keys
-from torchere.data.nesting import children, local_part, rebuild
+from torchere.data.nesting import local_part
 from torchere.errors import CheckpointError
 from torchere.hyperparameters import checkpoint_entries
 from torchere.plugins import NativeMixedPrecisionPlugin
 from torchere.plugins.io.base import Location
+from torchere.plugins.io.torch_io import file_system
 from torchere.trainer.lightning_checkpoints import is_lightnings, progress_of, scaler_state
 from torchere.trainer.places import Places
 
@@ -41,6 +43,8 @@ def collect(run: Run, weights_only: bool) -> dict[str, Any]:
             "optimizer_states": [strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
             "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
         }
+        if run.identity and any(run.identity.values()):
+            record = record | {"identity": run.identity}
         checkpoint |= _without_numpy(states | {"loops": record})
         if precision_state := trainer.precision_plugin.state_dict():
             checkpoint[type(trainer.precision_plugin).__qualname__] = precision_state
@@ -56,8 +60,9 @@ def _without_numpy(value: Any) -> Any:
     """A schedule written with numpy leaves its scalars in the optimizer, and they would not load safely."""
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         return value.item()
-    items = children(value) if type(value) in (dict, list, tuple) else None
-    return value if items is None else rebuild(value, {key: _without_numpy(item) for key, item in items.items()})
+    if type(value) in (dict, Counter):
+        return type(value)({_without_numpy(key): _without_numpy(item) for key, item in value.items()})
+    return type(value)(map(_without_numpy, value)) if type(value) in (list, tuple) else value
 
 
 def save(run: Run, path: Location, weights_only: bool, storage_options: Any) -> None:
@@ -76,6 +81,15 @@ def save(run: Run, path: Location, weights_only: bool, storage_options: Any) -> 
         failure = trainer.strategy.broadcast(failure)
     if failure is not None:
         raise CheckpointError(failure)
+
+
+def save_alone(run: Run, path: Location, weights_only: bool, storage_options: Any) -> None:
+    trainer = run.trainer
+    system, inner = file_system(path, storage_options)
+    if system.exists(inner) and set(non_finite_weights(run.module)) - set(trainer.infinite_from_the_start):
+        raise CheckpointError(f"The weights are no longer finite, so {path} is kept as it is.")
+    trainer.strategy.save_checkpoint(collect(run, weights_only), os.fspath(path), storage_options)
+    trainer.strategy.checkpoint_io.teardown()
 
 
 def non_finite_weights(module: nn.Module) -> list[str]:
@@ -111,6 +125,12 @@ def check_resumable(checkpoint: dict[str, Any], path: Location) -> None:
 
 def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> None:
     trainer = run.trainer
+    for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
+        if (saved := len(state.get("param_groups", ()))) > (own := len(optimizer.param_groups)):
+            raise CheckpointError(
+                f"The optimizer in {trainer.ckpt_path} has {saved} parameter groups, and this model's has {own}. If a "
+                "hook added some, make configure_optimizers return all of them, frozen until they are wanted."
+            )
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     try:
         for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True):

@@ -14,6 +14,7 @@ from torchere.data.limits import empty_error
 from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.hooks import overrides
 from torchere.module import Module
+from torchere.trainer.interruption import BeforeValidation
 from torchere.trainer.metrics import Row
 from torchere.trainer.ragged import RaggedRound, leaving_no_trace
 from torchere.trainer.state import VALIDATE, Stage
@@ -28,8 +29,10 @@ class Interrupted(Exception):
     """The job must end, and should not spend its last seconds on validation."""
 
 
-def evaluate(run: Run, stage: Stage, interruptible: bool = False, sanity: bool = False) -> list[dict[str, float]]:
-    """Returns each loader's metrics."""
+def evaluate(
+    run: Run, stage: Stage, way_back: BeforeValidation | None = None, sanity: bool = False
+) -> list[dict[str, float]]:
+    """Returns each loader's metrics. With a ``way_back``, a signal to end the job cuts it short."""
     trainer, metrics, hooks = run.trainer, run.trainer.metrics, run.hooks.of[stage]
     trainer.state.stage = "sanity_check" if sanity else stage.name
     rows: list[Row] = []
@@ -38,16 +41,25 @@ def evaluate(run: Run, stage: Stage, interruptible: bool = False, sanity: bool =
         if trainer.loggers:
             rows.append(metrics.row)
             metrics.row = {}
-        if interruptible and (index + 1) % _ROUNDS_BETWEEN_SIGNAL_CHECKS == 0:
+        if way_back and (index + 1) % _ROUNDS_BETWEEN_SIGNAL_CHECKS == 0:
             _, *signals = trainer.strategy.agree(run.wishes())
             if any(signals):
                 raise Interrupted
 
     with metrics.collecting(training=False, writes=not sanity):
         with evaluating(run, stage):
-            hooks.start()
-            hooks.epoch_start()
-            run_batches(run, stage, after_round, limit=trainer.num_sanity_val_steps if sanity else -1)
+            run.is_amid_evaluation = True
+            try:
+                hooks.start()
+                hooks.epoch_start()
+                run_batches(run, stage, after_round, limit=trainer.num_sanity_val_steps if sanity else -1)
+            except Interrupted:
+                assert way_back is not None
+                if way_back.weights_are_swapped():
+                    _end_as_sanity_check(run)
+                raise
+            finally:
+                run.is_amid_evaluation = False
             metrics.reduce_epoch()
             if hooks.epoch_end:
                 hooks.epoch_end()
@@ -59,6 +71,17 @@ def evaluate(run: Run, stage: Stage, interruptible: bool = False, sanity: bool =
                 metrics.reset_metric_objects()
             hooks.end()
         return metrics.results(len(run.feeds[stage]))
+
+
+def _end_as_sanity_check(run: Run) -> None:
+    """Hooks know not to take its few batches for a result."""
+    trainer, hooks = run.trainer, run.hooks.of[VALIDATE]
+    trainer.state.stage, latest = "sanity_check", trainer.metrics.latest()
+    trainer.metrics.reduce_epoch()
+    hooks.epoch_end()
+    trainer.metrics.reduce_epoch()
+    hooks.end()
+    trainer.metrics.set_latest(latest)
 
 
 def sanity_check(run: Run) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torchere.checkpoint_format import check_format
 from torchere.data.nesting import map_tensors
 from torchere.errors import CheckpointError
-from torchere.hyperparameters import checkpoint_entries
+from torchere.hyperparameters import identity_of
+from torchere.plain_values import with_plain_dicts
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer.checkpoints import check_resumable
 from torchere.trainer.state import TRAIN
@@ -30,9 +31,11 @@ def find_checkpoint(run: Run) -> dict[str, Any] | None:
     if wanted not in ("last", "best"):
         return _load(run, os.fspath(wanted))
     folders = _folders(run)
-    for path in trainer.strategy.broadcast(_newest_first(folders) if trainer.is_global_zero else []):
+    extensions = (".ckpt", *(callback.FILE_EXTENSION for callback in trainer.checkpoint_callbacks))
+    paths = trainer.strategy.broadcast(_newest_first(folders, extensions) if trainer.is_global_zero else [])
+    for path in paths:
         checkpoint = _load(run, path, check=False)
-        if is_fit and "optimizer_states" not in checkpoint:  # Another callback's, with only the weights.
+        if (is_fit or wanted == "best") and "optimizer_states" not in checkpoint:  # It holds only the weights.
             continue
         _check_same_model(run, checkpoint, path, str(wanted))
         if wanted == "best":
@@ -43,11 +46,13 @@ def find_checkpoint(run: Run) -> dict[str, Any] | None:
         trainer.say(f"{'Resuming from' if is_fit else 'Using'} {path}")
         return checkpoint
     trainer.ckpt_path = None
-    problem = f"There is no checkpoint in {' or '.join(folders)}"
+    place = " or ".join(folders)
+    problem = f"The checkpoints in {place} hold only weights" if paths else f"There is no checkpoint in {place}"
     if is_fit and wanted == "last":
         trainer.say(f"{problem}, so training starts afresh.")
         return None
-    raise CheckpointError(f"{problem}, so ckpt_path={wanted!r} means nothing. Run fit first, or give a path.")
+    remedy = "Give a path." if paths else "Run fit first, or give a path."
+    raise CheckpointError(f"{problem}, so ckpt_path={wanted!r} means nothing. {remedy}")
 
 
 def _load(run: Run, path: str, check: bool = True) -> dict[str, Any]:
@@ -66,29 +71,38 @@ def _folders(run: Run) -> list[str]:
     return list(dict.fromkeys(folders or [of_all_versions]))
 
 
-def _newest_first(folders: list[str]) -> list[str]:
+def _newest_first(folders: list[str], extensions: tuple[str, ...]) -> list[str]:
     found = {}
     for folder in folders:
         system, inner = file_system(folder)
         for path in system.find(inner) if system.isdir(inner) else ():
-            if path.endswith(".ckpt"):
+            if path.endswith(extensions) and ".shards/" not in path:
                 found[system.unstrip_protocol(path) if "://" in folder else path] = system.modified(path)
     return sorted(found, key=found.__getitem__, reverse=True)
 
 
+def identity(run: Run) -> dict[str, dict[str, Any]]:
+    """The hyperparameters of the module and the data module, by the prefix of their keys in a checkpoint."""
+    owners = {"": run.module, "datamodule_": run.datamodule}
+    return {prefix: identity_of(owner) for prefix, owner in owners.items() if owner is not None}
+
+
 def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: str) -> None:
     """A file that nobody named may be another trial's."""
-    own = checkpoint_entries(run.module)
-    if run.datamodule is not None and "datamodule_hyper_parameters" in checkpoint:
-        own |= checkpoint_entries(run.datamodule, "datamodule_")
     differences = []
     if (saved_class := checkpoint.get("model_class")) not in (None, type(run.module).__qualname__):
         differences.append(f"it holds a {saved_class}, not a {type(run.module).__qualname__}")
-    keys = ["hyper_parameters"] + ["datamodule_hyper_parameters"] * (run.datamodule is not None)
-    for key in keys:
-        saved, mine = (map_tensors(dict(source.get(key, {})), Tensor.tolist) for source in (checkpoint, own))
-        names = [name for name in saved | mine if not _same(saved.get(name), mine.get(name))]
-        differences += [f"{name} was {saved.get(name)!r} and is {mine.get(name)!r}" for name in names]
+    for prefix, now in identity(run).items():
+        stored = checkpoint.get(f"{prefix}hyper_parameters")
+        if prefix and stored is None:
+            continue
+        # A checkpoint without an identity says nothing of what it left out.
+        unknown = {name: now.get(name) for name in checkpoint.get(f"{prefix}hparams_left_out", ())}
+        first = checkpoint.get("loops", {}).get("identity", {}).get(prefix, unknown | dict(stored or {}))
+        first, last, now = (map_tensors(dict(of), Tensor.tolist) for of in (first, first | dict(stored or {}), now))
+        names = [name for name in first | now if not _same(first.get(name), now.get(name))]
+        names = [name for name in names if name not in last or not _same(last[name], now.get(name))]
+        differences += [f"{name} was {first.get(name)!r} and is {now.get(name)!r}" for name in names]
     if differences:
         raise CheckpointError(
             f"ckpt_path={wanted!r} found {path}, which is another model's: {'; '.join(differences)}. Give each "
@@ -97,7 +111,8 @@ def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: s
 
 
 def _same(first: Any, second: Any) -> bool:
-    return bool(first == second) or repr(first) == repr(second)  # NaN differs from itself.
+    """NaN differs from itself, and format 1 stored every kind of dict as a plain one."""
+    return bool(first == second) or repr(first) == repr(second) or first == with_plain_dicts(second)
 
 
 def _best_named_in(run: Run, checkpoint: dict[str, Any], path: str) -> str:
@@ -108,4 +123,7 @@ def _best_named_in(run: Run, checkpoint: dict[str, Any], path: str) -> str:
             f'ckpt_path="best": {path} does not say which checkpoint this Trainer\'s ModelCheckpoint found best. '
             "Give it the monitor and mode that the earlier run had, or give a path."
         )
+    system, inner = file_system(best)
+    if not system.exists(inner):  # The folder may have been moved.
+        return os.path.join(os.path.dirname(path), os.path.basename(best))
     return str(best)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
+import uuid
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 from torchere.data.nesting import move_to_device
+from torchere.errors import RankError
 from torchere.loggers.versioned import VersionedLogger
 from torchere.trainer.state import TRAIN
 
@@ -43,13 +46,7 @@ def report(trainer: Trainer, call: Call, result: Any) -> dict[str, Any]:
 
 def receive(trainer: Trainer, call: Call, message: dict[str, Any]) -> Any:
     module, datamodule = call.module, call.sources.datamodule
-    if message["weights"].keys() - module.state_dict().keys():  # The ranks built layers in these hooks.
-        if datamodule is not None:
-            datamodule.setup(call.fn)
-        module.setup(call.fn)
-        module.configure_model()
-    trainer.precision_plugin.convert_module(module)
-    module.load_state_dict(message["weights"])
+    _take_weights(trainer, call, message["weights"])
     trainer.strategy.connect(module)
     trainer.strategy.teardown()
     vars(trainer).update(message["fields"])
@@ -66,6 +63,35 @@ def receive(trainer: Trainer, call: Call, message: dict[str, Any]) -> Any:
         trainer.optimizers, trainer.lr_scheduler_configs = _Unpickler(io.BytesIO(message["optimizers"]), module).load()
         trainer.final_record = message["record"]
     return message["result"]
+
+
+def _take_weights(trainer: Trainer, call: Call, weights: dict[str, Any]) -> None:
+    module, datamodule = call.module, call.sources.datamodule
+    if _shapes(weights) != _shapes(module.state_dict()):  # The ranks may have built layers in these hooks.
+        if datamodule is not None:
+            datamodule.setup(call.fn)
+        module.setup(call.fn)
+        module.configure_model()
+    trainer.precision_plugin.convert_module(module)
+    for name, buffer in module.named_buffers():
+        if name in weights and not nn.parameter.is_lazy(buffer) and buffer.shape != weights[name].shape:
+            buffer.data = torch.empty_like(weights[name])
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        path = os.path.join(trainer.default_root_dir, f"weights-{uuid.uuid4().hex[:8]}.pt")
+        trainer.strategy.checkpoint_io.save_checkpoint(weights, path)
+        trainer.strategy.checkpoint_io.teardown()
+        raise RankError(
+            f"The run is over, but the ranks changed the layers of their {type(module).__name__}, so this process's "
+            f'cannot take their weights. They are in {path}. Build layers in setup, or use strategy="ddp".'
+        ) from error
+
+
+def _shapes(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: None if nn.parameter.is_lazy(value) else getattr(value, "shape", None) for name, value in state.items()
+    }
 
 
 class _Pickler(pickle.Pickler):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchere.data.feeds import NO_BATCH
+from torchere.errors import RankError
+from torchere.strategies.graphs import fingerprint, is_unanimous
 from torchere.trainer.ragged import RaggedRound, leaving_no_trace
 from torchere.trainer.updates import Updates
 
@@ -31,9 +33,10 @@ class ManualUpdates(Updates):
         self._weight = 1.0
         self._ragged = False
         self._guard = ExitStack()
+        self._unstepped = list(self.trainer.optimizers)
 
     def round(self, batch: Any, index: int, size: int | None, ragged: RaggedRound | None, is_last: bool) -> Any:
-        self._ragged = ragged is not None
+        self._ragged, self._unstepped = ragged is not None, list(self.trainer.optimizers)
         lent = ragged.batch if ragged else None
         if batch is NO_BATCH:
             with leaving_no_trace(self.run, lent):
@@ -43,8 +46,28 @@ class ManualUpdates(Updates):
             output = self._run_step(batch, index, size if by_size else 1)
         self.precision.update_scale()  # Not after each step: other optimizers' gradients carry the same scale.
         self.trainer.progress.updates += 1
-        self.wishes = self.strategy.agree(self.run.wishes())
+        self.wishes = self._agree("end", *self.run.wishes())
         return output
+
+    def loose_gradients(self) -> dict[str, Tensor]:
+        """The step may be accumulating for any optimizer that it left alone."""
+        waiting = {p for optimizer in self._unstepped for group in optimizer.param_groups for p in group["params"]}
+        named = self.module.named_parameters()
+        return {name: p.grad.to("cpu", copy=True) for name, p in named if p in waiting and p.grad is not None}
+
+    def _agree(self, point: str, *numbers: float) -> Sequence[float]:
+        """The numbers' sums, if all ranks are at this point of their step."""
+        if self.world_size == 1:
+            return numbers
+        mine = fingerprint((point, self.trainer.progress.global_step))
+        checksums, squares, *sums = self.strategy.agree([*mine, *numbers, *[0] * (3 - len(numbers))])
+        if not is_unanimous(mine, (checksums, squares), self.world_size):
+            raise RankError(
+                "With manual optimisation all ranks must make the same calls of manual_backward and optimizer.step, "
+                "but in this round they did not. To skip a batch, multiply its loss by 0, or decide for all with "
+                "trainer.strategy.reduce_boolean_decision()."
+            )
+        return sums[: len(numbers)]
 
     def _run_step(self, batch: Any, index: int, weight: Any) -> Any:
         self._weight = weight
@@ -64,7 +87,7 @@ class ManualUpdates(Updates):
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         with self._on_all_ranks():
-            (total,) = self.strategy.agree([self._weight])
+            (total,) = self._agree("backward", self._weight)
             share = self._weight * self.world_size / total
             self.hooks.before_backward(loss)
             differentiate = partial(_call_with, self.differentiate, args, kwargs)
@@ -96,11 +119,12 @@ class ManualUpdates(Updates):
                 self.hooks.before_optimizer_step(optimizer)
             self.optimizer_step(optimizer, closure and evaluate, **kwargs)
         self.trainer.progress.global_step += 1
+        self._unstepped = [other for other in self._unstepped if other is not optimizer]
         return loss
 
     def _mean_over_ranks(self, loss: Tensor) -> Tensor:
         """A line search must see one loss, or the ranks would take different steps."""
-        weighted, total = self.strategy.agree([self._weight * loss.item(), self._weight])
+        weighted, total = self._agree("loss", self._weight * loss.item(), self._weight)
         return loss.new_tensor(weighted / total)
 
 

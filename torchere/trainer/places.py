@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torchere.data.feeds import Feed
-from torchere.data.loaders import generators_of
+from torchere.data.feeds import Feed, generators_of
 from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.seed import branch_off
+from torchere.trainer.inexact import OTHER_BATCHES, what_is_inexact
 from torchere.trainer.ledger import merge
 from torchere.trainer.repeated_hooks import BeforeHook, undo
 from torchere.trainer.state import TRAIN, VALIDATE, Phase, Stage
@@ -23,10 +24,14 @@ from torchere.trainer.user_state import (
     schedule_of,
     set_collected_outputs,
     set_schedule,
+    set_switches,
+    switches_of,
 )
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
+
+_APPLIED_LATER = {"undo", "gradients"}  # A run with nothing left to train ends as the saved one did.
 
 
 class Places:
@@ -43,7 +48,11 @@ class Places:
         self._at_epoch_start: dict[str, Any] = {}
         self._lists_at_epoch_start: dict[str, int] = {}
         self._saved: list[dict[str, Any]] = []
-        self._undo: dict[str, Any] | None = None
+        self._to_apply: dict[str, Any] = {}
+        """The rest of a saved record, which waits for training to go on."""
+        self._at_reload: dict[str, Any] | None = None
+        self._switches_at_start: dict[str, bool] = {}
+        self._switches_in_training: dict[str, bool] = {}
         self._before_last_hooks: BeforeHook | None = None
         self._has_branched = False
         self.frozen: dict[str, Any] | None = None
@@ -60,11 +69,21 @@ class Places:
         if self.frozen:
             return self.frozen | (self._before_last_hooks.record() if self._before_last_hooks else {})
         if self._saved:  # Not yet back at the saved place.
-            return {"progress": self._counters(0), "ranks": self._saved} | ({"undo": self._undo} if self._undo else {})
+            return {"progress": self._counters(0), "ranks": self._saved} | self._to_apply
         progress, metrics = self._trainer.progress, self._trainer.metrics
         pending = min(self._updates.pending, progress.rounds)
         feeds, in_epoch = self._run.feeds.get(TRAIN), Phase.START < progress.phase < Phase.DECISIONS
-        mine = {"random": self.random_state(), "metrics": metrics.latest(), "is_exact": not pending}
+        is_amid_round = bool(feeds and in_epoch and feeds[0].consumed > progress.rounds > 0)
+        switches = self._switches_in_training or switches_of(self._run.module)
+        mine = {
+            "random": self.random_state(),
+            "metrics": metrics.latest(),
+            "is_exact": not (pending or is_amid_round or self._run.is_amid_evaluation),
+            "switches": {name: on for name, on in switches.items() if self._switches_at_start.get(name, on) != on},
+            "at_reload": self._at_reload,
+        }
+        if feeds and progress.phase != Phase.BATCHES:
+            mine["carried_over"] = feeds[0].carried_over()
         if feeds and in_epoch:
             mine |= {
                 "at_epoch_start": self._at_epoch_start,
@@ -79,7 +98,8 @@ class Places:
         logged = set() if in_epoch and metrics.epoch and metrics.epoch.training else logged
         mine["metric_objects"] = {path: s for path, s in metric_states(self._run.module).items() if path not in logged}
         ranks = self._trainer.strategy.gather_objects(mine, "saving a checkpoint")
-        return {"progress": self._counters(pending), "ranks": ranks}
+        gradients = self._updates.loose_gradients()
+        return {"progress": self._counters(pending), "ranks": ranks} | ({"gradients": gradients} if gradients else {})
 
     def _counters(self, pending: int) -> dict[str, Any]:
         progress = self._trainer.progress
@@ -102,20 +122,14 @@ class Places:
         finally:
             self._before_last_hooks = None
 
-    def way_back(self) -> Callable[[], None]:
-        """A function that returns to this moment from the middle of a validation run."""
-        progress, module = self._trainer.progress, self._run.module
-        validated_at, random_state = progress.validated_at, self.random_state()
-        states, lengths = metric_states(module), list_lengths(module)
-
-        def go_back() -> None:
-            progress.validated_at = validated_at
-            self.set_random_state(random_state)
-            set_metric_states(module, states)
-            for name, length in lengths.items():
-                del getattr(module, name)[length:]
-
-        return go_back
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Eval mode is no part of the place."""
+        self._switches_in_training = switches_of(self._run.module)
+        try:
+            yield
+        finally:
+            self._switches_in_training = {}
 
     def random_state(self) -> dict[str, Any]:
         """Of the accelerator and of the loaders, which draw a seed whenever they start workers."""
@@ -140,13 +154,14 @@ class Places:
         self._trainer.accelerator.set_random_state(state["accelerator"])
 
     def _generators(self, stage: Stage) -> list[Any]:
-        return [generator for feed in self._run.feeds.get(stage, ()) for generator in generators_of(feed.loader)]
+        return generators_of(self._run.feeds.get(stage, ()))
 
     # Resuming
 
     def expect(self, record: dict[str, Any]) -> None:
         vars(self._trainer.progress).update(record["progress"])
-        self._saved, self._undo = record["ranks"], record.get("undo")
+        self._saved, self._to_apply = record["ranks"], {key: record[key] for key in record.keys() & _APPLIED_LATER}
+        self._trainer.metrics.set_latest(self._mine["metrics"])
         if "schedule" in record:
             set_schedule(self._trainer, record["schedule"])
 
@@ -162,34 +177,49 @@ class Places:
         rank = self._trainer.global_rank
         return self._saved[rank if rank < len(self._saved) else 0]
 
+    def open_feeds(self) -> None:
+        saved = self._mine if self._saved else {}
+        self._at_reload = saved.get("at_reload")
+        self._run.open_training_feeds(self._at_reload)
+        for feed in self._run.feeds[TRAIN] if len(self._saved) == self._trainer.world_size else ():
+            feed.carry_over(saved.get("carried_over"))
+
     def begin_epoch(self) -> Feed:
         """Set the random state that this epoch's order is drawn from, and return the feed to draw it with."""
         trainer, progress = self._trainer, self._trainer.progress
+        self._switches_at_start = self._switches_at_start or switches_of(self._run.module)
         if self._saved:
-            self._tell_if_inexact()
-            if self._undo:  # Only now, because a run with nothing left to train ends as the saved one did.
-                undo(trainer, self._undo)
-                self._undo = None
+            trainer.say(what_is_inexact(self._run, self._mine, len(self._saved)))
+            self._apply_the_rest()
             if "random" in self._mine:
                 self.set_random_state(self._mine.get("at_epoch_start", self._mine["random"]))
                 self._has_branched = trainer.global_rank < len(self._saved)
             if progress.phase == Phase.START:
-                self._take_up_metrics()
+                self._take_up_state()
                 self._saved = []
         if not self._has_branched and self._run.feeds[TRAIN][0].dealt and trainer.global_rank:
             branch_off(trainer.global_rank)  # Or all ranks would draw the same dropout masks and noise.
         self._has_branched = True
         self._at_epoch_start, self._lists_at_epoch_start = self.random_state(), list_lengths(self._run.module)
-        self._run.reload_feeds_if_due(progress.epoch)
+        if self._run.reload_feeds_if_due(progress.epoch):
+            self._at_reload = self._at_epoch_start["accelerator"]
         feed = self._run.feeds[TRAIN][0]
         feed.leave_out(0)
         return feed
+
+    def _apply_the_rest(self) -> None:
+        record, self._to_apply = self._to_apply, {}
+        if "undo" in record:
+            undo(self._trainer, record["undo"])
+        for name, parameter in self._run.module.named_parameters():
+            if name in record.get("gradients", ()):
+                parameter.grad = record["gradients"][name].to(parameter)
 
     def return_to_saved(self, feed: Feed, validate_if_due: Callable[[], None]) -> None:
         """Go to the place within an epoch, after that epoch's start hook has run again."""
         trainer, progress, mine = self._trainer, self._trainer.progress, self._mine
         is_new_rank = trainer.global_rank >= len(self._saved)
-        self._take_up_metrics()
+        self._take_up_state()
         self._saved = []
         to_draw_order = self.random_state()
         self.set_random_state(
@@ -200,14 +230,19 @@ class Places:
         if progress.phase == Phase.BATCHES:
             now: dict[str, Any] = {}
             # The training loader's own generators are left out: passing over the batches brings them along.
-            progress.rounds = feed.seek(mine["position"], lambda: self.set_random_state(now, (VALIDATE,)))
+            progress.rounds = feed.seek(mine["position"], partial(self._arrive, now))
             validate_if_due()
             now.update(self.random_state())
             self.set_random_state(to_draw_order, (TRAIN,))
 
-    def _take_up_metrics(self) -> None:
+    def _arrive(self, random_state: dict[str, Any], came_the_same_way: bool) -> None:
+        self.set_random_state(random_state, (VALIDATE,))
+        self._trainer.say(None if came_the_same_way else OTHER_BATCHES)
+
+    def _take_up_state(self) -> None:
         trainer, mine = self._trainer, self._mine
         trainer.metrics.set_latest(mine["metrics"])
+        set_switches(self._run.module, mine.get("switches", {}))
         inherited = self._saved[trainer.global_rank :: trainer.world_size]
         collected = [place.get("collected", {}) for place in inherited]
         set_collected_outputs(self._run.module, collected, trainer.strategy.root_device)
@@ -216,24 +251,3 @@ class Places:
             trainer.metrics.take_up(merge(place["totals"] for place in inherited))
         if len(self._saved) == trainer.world_size:
             set_metric_states(self._run.module, mine["metric_objects"])
-
-    def _tell_if_inexact(self) -> None:
-        trainer, mine = self._trainer, self._mine
-        loaders = [feed.loader for feeds in self._run.feeds.values() for feed in feeds]
-        with_workers = [loader for loader in loaders if getattr(loader, "num_workers", 0)]
-        has_workers = bool(getattr(self._run.feeds[TRAIN][0].loader, "num_workers", 0))
-        restores_itself = has_workers and mine.get("position", {}).get("loader") is not None
-        causes = {
-            f"it was saved by {len(self._saved)} ranks": len(self._saved) != trainer.world_size,
-            "it was saved between two updates, so a few batches are done again": not mine["is_exact"],
-            "random draws in persistent workers cannot be restored": any(
-                getattr(loader, "persistent_workers", False) for loader in with_workers
-            ),
-            "the loader's own state leaves out random draws in its workers": restores_itself,
-            "random draws in a loading thread cannot be restored": trainer.prefetch_batches
-            and len(with_workers) < len(loaders),
-        }
-        if "random" not in mine:
-            trainer.say("Lightning keeps no random state, so the data is shuffled anew.")
-        elif found := [cause for cause, applies in causes.items() if applies]:
-            trainer.say(f"The order of the data is kept, but the run may not end on the same bits: {'; '.join(found)}.")

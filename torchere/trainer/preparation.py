@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
+from torchere.callbacks import Callback
+from torchere.data.nesting import children
 from torchere.errors import warn
 from torchere.hooks import DataHooks, overrides
 from torchere.hyperparameters import storable
@@ -28,7 +31,7 @@ def prepare(run: Run) -> None:
         if owner is not None and overrides(owner, "prepare_data", DataHooks):
             is_mine = trainer.local_rank == 0 if owner.prepare_data_per_node else trainer.is_global_zero
             trainer.strategy.wait_for(owner.prepare_data if is_mine else lambda: None)
-    _align_random_state(trainer.strategy)
+    align_random_state(trainer.strategy)
     if run.datamodule is not None:
         run.datamodule.setup(fn)
     run.hooks.setup(fn)
@@ -38,9 +41,19 @@ def prepare(run: Run) -> None:
     run.module.trainer = trainer  # Also for the submodules that were just built.
 
 
-def _align_random_state(strategy: TrainingTypePlugin) -> None:
-    """Ranks that were seeded alike must draw alike in ``setup``, whatever each has drawn since."""
-    if strategy.world_size > 1 and len(set(strategy.gather_objects(torch.initial_seed(), "starting a run"))) == 1:
+def modules_of(callbacks: Iterable[Callback]) -> list[nn.Module]:
+    """Those that the callbacks hold, torchmetrics objects for one."""
+    attributes = (value for callback in callbacks for value in vars(callback).values())
+    held = (item for value in attributes for item in (value, *(children(value) or {}).values()))
+    return [item for item in held if isinstance(item, nn.Module)]
+
+
+def align_random_state(strategy: TrainingTypePlugin) -> None:
+    """Ranks that were seeded alike must draw alike in ``setup`` and after the run, whatever each has drawn."""
+    if (
+        strategy.world_size > 1
+        and len(set(strategy.gather_objects(torch.initial_seed(), "aligning the random state"))) == 1
+    ):
         set_host_random_state(strategy.broadcast(host_random_state()))
 
 

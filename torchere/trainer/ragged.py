@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from torchere.data.feeds import NO_BATCH
 from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.data.nesting import map_tensors, move_to_device
-from torchere.trainer.user_state import schedule_of, set_schedule
+from torchere.trainer.user_state import attributes_of, keeping_attributes, schedule_of, set_schedule
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
@@ -79,21 +79,11 @@ def leaving_no_trace(run: Run, batch: Any) -> Iterator[None]:
     """Around a step on a borrowed batch. Buffers, random state and collected outputs also stay as they were."""
     module = run.module
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    attributes = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    undo = [step for value in attributes.values() for step in _undoing_changes_to(value)]
-    with run.trainer.accelerator.isolated_random_state(), unlogged(run, batch):
+    with (
+        keeping_attributes(module, attributes_of(module)),
+        run.trainer.accelerator.isolated_random_state(),
+        unlogged(run, batch),
+    ):
         yield
     for buffer, before in buffers:
         buffer.data.copy_(before)
-    vars(module).update(attributes)
-    for step in undo:
-        step()
-
-
-def _undoing_changes_to(value: Any) -> Iterator[Callable[[], Any]]:
-    if isinstance(value, list):
-        yield partial(value.__setitem__, slice(None), list(value))
-    elif isinstance(value, dict):
-        yield from (value.clear, partial(value.update, dict(value)))
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _undoing_changes_to(item)

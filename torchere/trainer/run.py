@@ -12,21 +12,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from torchere.data.feeds import Feed, open_feed
-from torchere.data.loaders import generators_of
+from torchere.data.feeds import Feed, generators_of, open_feed
 from torchere.datamodule import DataModule
-from torchere.errors import ConfigurationError, Preempted
+from torchere.errors import ConfigurationError, Preempted, RankError
 from torchere.module import Module
 from torchere.plugins.io.base import Location
-from torchere.strategies import Step
+from torchere.strategies import Step, metric_sync
 from torchere.trainer import arguments, checkpoints, optimizers
 from torchere.trainer.compiling import Compiler, compiled
 from torchere.trainer.evaluation import evaluate
-from torchere.trainer.finding import find_checkpoint
+from torchere.trainer.finding import find_checkpoint, identity
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.prediction import predict
 from torchere.trainer.preemption import Preemption
-from torchere.trainer.preparation import log_hyperparameters, prepare
+from torchere.trainer.preparation import align_random_state, log_hyperparameters, modules_of, prepare
 from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE, Stage
 from torchere.trainer.training import TrainingLoop
@@ -70,6 +69,11 @@ class Run:
         self.after_transfer = call.sources.hook("on_after_batch_transfer")
         self.is_alone = False
         """Whether user code is running in a round that other ranks sit out."""
+        self.is_amid_evaluation = False
+        self.identity: dict[str, Any] | None = None
+        """The hyperparameters before training could change them."""
+        self.restored_attributes: set[str] = set()
+        """Those that the module's ``on_load_checkpoint`` set."""
         self.deferred_saves: list[tuple[Any, ...]] = []
         options = trainer.compile_options
         self.compiler = call.compiler or (None if options is None else partial(torch.compile, **options))
@@ -84,7 +88,8 @@ class Run:
             cleanup.callback(trainer.strategy.checkpoint_io.teardown)
             cleanup.callback(self._close_feeds)
             try:
-                result = self._set_up_and_work()
+                result = self._set_up_and_work(cleanup)
+                align_random_state(trainer.strategy)
             except BaseException as error:
                 self._on_exception(error)
                 raise
@@ -98,12 +103,18 @@ class Run:
         trainer.state.status = "finished"
         return result
 
-    def _set_up_and_work(self) -> Any:
+    def _set_up_and_work(self, cleanup: ExitStack) -> Any:
         trainer, call = self.trainer, self.call
         prepare(self)
+        for held in modules_of(trainer.callbacks):
+            metric_sync.install(held, trainer.world_size)
+            cleanup.callback(metric_sync.remove, held)
+        self.identity = identity(self)
         checkpoint = find_checkpoint(self)
         if checkpoint:
+            before = dict(vars(self.module))
             self.module.on_load_checkpoint(checkpoint)
+            self.restored_attributes = {name for name, v in vars(self.module).items() if v is not before.get(name)}
         if call.stage == TRAIN:
             return self._fit(checkpoint)
         trainer.accelerator.setup(self.module, None)
@@ -149,9 +160,12 @@ class Run:
     def _on_exception(self, error: BaseException) -> None:
         self.trainer.state.status = "interrupted"
         try:
+            self.trainer.strategy.on_exception(error)
             if self.datamodule is not None:
                 self.datamodule.on_exception(error)
             self.hooks.exception(error)
+        except RankError as consequence:  # It must not bury the cause.
+            self.trainer.say(None if isinstance(error, RankError) else f"In on_exception: {consequence}")
         finally:
             self._finalize_loggers("interrupted" if isinstance(error, (Preempted, KeyboardInterrupt)) else "failed")
 
@@ -175,25 +189,28 @@ class Run:
         if self.feeds[stage]:
             self.resolve_step(stage)  # A signature that does not fit should fail now, not after an epoch.
 
-    def open_training_feeds(self) -> None:
-        """Where loaders are reloaded, a resumed run asks for them as of the epoch that last did."""
-        progress, every = self.trainer.progress, self.trainer.reload_dataloaders_every_n_epochs
-        epoch = progress.epoch
-        if every and epoch:
-            self.call.sources.forget()
-            progress.epoch -= epoch % every
-        try:
+    def open_training_feeds(self, random_state: dict[str, Any] | None) -> None:
+        """Where loaders are reloaded, a resumed run asks for them in the epoch and random state that last did."""
+        trainer = self.trainer
+        progress, every, epoch = trainer.progress, trainer.reload_dataloaders_every_n_epochs, trainer.progress.epoch
+        with ExitStack() as afterwards:
+            afterwards.callback(setattr, progress, "epoch", epoch)
+            if every and epoch:
+                self.call.sources.forget()
+                progress.epoch -= epoch % every
+            if every and random_state:
+                afterwards.enter_context(trainer.accelerator.isolated_random_state())
+                trainer.accelerator.set_random_state(random_state)
             self.open_feeds(TRAIN)
             self.open_feeds(VALIDATE)
-        finally:
-            progress.epoch = epoch
 
-    def reload_feeds_if_due(self, epoch: int) -> None:
+    def reload_feeds_if_due(self, epoch: int) -> bool:
         every = self.trainer.reload_dataloaders_every_n_epochs
-        if every and epoch and epoch % every == 0:
+        if is_due := bool(every and epoch and epoch % every == 0):
             self.call.sources.forget()
             self.open_feeds(TRAIN)
             self.open_feeds(VALIDATE)
+        return is_due
 
     def _close_feeds(self, stage: Stage | None = None) -> None:
         for of_stage, feeds in self.feeds.items():
@@ -203,7 +220,7 @@ class Run:
     @contextmanager
     def isolated_loaders(self, stage: Stage) -> Iterator[None]:
         """What the loaders draw from their own generators inside leaves no trace."""
-        states = [(g, g.get_state()) for feed in self.feeds[stage] for g in generators_of(feed.loader)]
+        states = [(g, g.get_state()) for g in generators_of(self.feeds[stage])]
         yield
         for generator, state in states:
             generator.set_state(state)

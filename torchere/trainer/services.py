@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchere.console import printable
-from torchere.errors import ConfigurationError, warn
+from torchere.errors import ConfigurationError, LostContact, RankError, warn
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer import checkpoints
@@ -30,7 +30,15 @@ class TrainerServices(TrainerViews):
             run.deferred_saves.append((filepath, weights_only, storage_options))
             return
         system, path = file_system(filepath, storage_options)
-        if self.strategy.broadcast(system.exists(path)) and not self.weights_are_fit_to_save():
+        try:
+            exists, *_ = self.strategy.gather_objects(self.is_global_zero and system.exists(path), "save_checkpoint")
+        except RankError as error:  # Only this rank calls it. After a run, rank 0 may have all that it takes.
+            if self.state.finished and self.is_global_zero and getattr(self.strategy, "can_hand_over", False):
+                checkpoints.save_alone(run, filepath, bool(weights_only), storage_options)
+                if isinstance(error, LostContact):
+                    return
+            raise
+        if exists and not self.weights_are_fit_to_save():
             return
         self.profiler.timed("save checkpoint", checkpoints.save)(run, filepath, bool(weights_only), storage_options)
         if self.state.status != "running":

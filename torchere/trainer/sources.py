@@ -15,11 +15,14 @@ from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, overrides
 from torchere.module import Module
+from torchere.plugins.precision.true_dtype import TruePrecisionPlugin
 from torchere.profilers import Profiler
 from torchere.trainer.state import TRAIN, Stage
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 
 
 class Sources:
@@ -81,8 +84,9 @@ class Sources:
                     deal=trainer.use_distributed_sampler,
                     device=trainer.strategy.batch_device,
                     to_device=self._mover(trainer, index),
-                    prefetch_batches=trainer.prefetch_batches,
+                    prefetch_batches=_batches_ahead(trainer, loader),
                     prefetch_factor=trainer.dataloader_prefetch_factor,
+                    moving_runs_hooks=any(map(self.hook, _TRANSFER_HOOKS)),
                     profiler=None if type(trainer.profiler) is Profiler else trainer.profiler,
                 ),
             )
@@ -90,10 +94,26 @@ class Sources:
         ]
 
     def _mover(self, trainer: Trainer, index: int) -> Callable[[Any], Any]:
-        before, transfer = self.hook("on_before_batch_transfer"), self.hook("transfer_batch_to_device")
+        before, transfer = map(self.hook, _TRANSFER_HOOKS)
         if not before and not transfer:
             return trainer.accelerator.to_device
         return partial(_move_with_hooks, trainer, before, transfer, index)
+
+
+def _batches_ahead(trainer: Trainer, loader: Any) -> int | None:
+    precision = trainer.precision_plugin
+    if (
+        trainer.prefetch_batches
+        and isinstance(precision, TruePrecisionPlugin)
+        and not getattr(loader, "num_workers", 0)
+    ):
+        if trainer.is_global_zero:
+            warn(
+                f"No thread loads ahead: precision={precision.precision!r} changes the default dtype of the whole "
+                "process during each step, and a dataset would make its tensors in that. Give the loader workers."
+            )
+        return None
+    return trainer.prefetch_batches
 
 
 def _move_with_hooks(trainer: Trainer, before: Any, transfer: Any, index: int, batch: Any) -> Any:

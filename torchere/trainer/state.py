@@ -72,5 +72,10 @@ class Progress:
     def epoch_is_complete(self) -> bool:
         return self.phase >= Phase.VALIDATION
 
+    @property
+    def epoch_is_over(self) -> bool:
+        """Its hooks and plateau schedulers have acted too."""
+        return self.phase == Phase.NEXT_EPOCH
+
     def start_epoch(self, epoch: int) -> None:
         self.epoch, self.phase, self.rounds, self.stepped_in_epoch = epoch, Phase.START, 0, False

@@ -14,6 +14,7 @@ from torchere.data.limits import empty_error
 from torchere.errors import ConfigurationError, warn
 from torchere.trainer.automatic import AutomaticUpdates
 from torchere.trainer.evaluation import Interrupted, evaluate, sanity_check
+from torchere.trainer.interruption import BeforeValidation
 from torchere.trainer.manual import ManualUpdates
 from torchere.trainer.places import Places
 from torchere.trainer.ragged import RaggedRound
@@ -43,7 +44,7 @@ class TrainingLoop:
 
     def fit(self) -> None:
         trainer, progress = self.trainer, self.progress
-        self.run.open_training_feeds()
+        self.places.open_feeds()
         if not self.run.feeds[TRAIN]:
             return
         rounds_between_validations(self.run)  # To refuse a bad interval before any work.
@@ -67,7 +68,9 @@ class TrainingLoop:
             progress.start_epoch(progress.epoch + 1)
             self._agree()
         self.places.freeze()
+        self._agree()  # A signal that came with the last hooks still ends the job.
         self.hooks.end()
+        self._agree()
 
     def _epoch(self) -> None:
         progress, schedulers = self.progress, self.updates.schedulers
@@ -200,7 +203,7 @@ class TrainingLoop:
         is_at_epoch_end = progress.epoch_is_complete or progress.rounds == self.run.feeds[TRAIN][0].length != 0
         out_of_steps = 0 <= trainer.max_steps <= progress.global_step and not is_at_epoch_end
         out_of_epochs = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= progress.epoch
-        return self._stop or out_of_steps or out_of_epochs
+        return (self._stop and not is_at_epoch_end) or out_of_steps or out_of_epochs
 
     def _agree(self) -> None:
         self._grant(self.trainer.strategy.agree(self.run.wishes()))
@@ -223,14 +226,16 @@ class TrainingLoop:
             self._validate()
 
     def _validate(self) -> None:
-        as_if_not_begun = self.places.way_back()
+        before = None if self.updates.pending else BeforeValidation(self.run, self.places)
         self.progress.validated_at = self.progress.total_rounds
-        if not self.updates.pending:
+        if before:
             self.run.hooks.before_validation()
         try:
-            evaluate(self.run, VALIDATE, interruptible=not self.updates.pending)
+            with self.places.validating():
+                evaluate(self.run, VALIDATE, before)
         except Interrupted:
-            as_if_not_begun()
+            assert before is not None
+            before.go_back()
         self.trainer.state.stage = TRAIN.name
         self._agree()
 

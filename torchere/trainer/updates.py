@@ -78,6 +78,10 @@ class Updates(ABC):
     def flush(self) -> None:
         """Make an update of the pending rounds, when a stream has ended without warning."""
 
+    def loose_gradients(self) -> dict[str, torch.Tensor]:
+        """Those that a later round may add to, although the loop knows of no pending round."""
+        return {}
+
     @abstractmethod
     def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> Any: ...
 

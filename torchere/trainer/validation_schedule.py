@@ -49,7 +49,8 @@ def validation_is_due(run: Run, interval: int | None) -> bool:
 
 def validation_follows(run: Run) -> bool:
     interval = rounds_between_validations(run)
-    return may_validate(run) and (run.trainer.is_last_batch if interval is None else _ends_interval(run, interval))
+    is_last = run.trainer.progress.rounds == run.feeds[TRAIN][0].length
+    return may_validate(run) and (is_last if interval is None else _ends_interval(run, interval))
 
 
 def _ends_interval(run: Run, interval: int) -> bool:

@@ -19,7 +19,7 @@ from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.metrics import Metrics, as_tensors
 from torchere.trainer.run import Run
-from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Progress, Stage, TrainerState
+from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
 from torchere.trainer.updates import Updates
 
 if TYPE_CHECKING:
@@ -132,6 +132,12 @@ class TrainerViews:
         if self.run.loop is None:
             raise ConfigurationError("There are optimizers only during fit, once configure_optimizers has returned.")
         return self.run.loop.updates
+
+    @property
+    def epoch_is_cut_short(self) -> bool:
+        """Whether training is stopping in the middle of an epoch, which a resumed run would finish."""
+        loop = self._run and self._run.loop
+        return bool(loop and loop.places.frozen and self.progress.phase == Phase.BATCHES)
 
     @property
     def training(self) -> bool:

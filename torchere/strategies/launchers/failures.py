@@ -7,24 +7,23 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from torchere.errors import Preempted, hide_if_uncaught
 from torchere.plugins.environments.local import PARENT_PID
-from torchere.strategies import process_group
+from torchere.strategies import process_group, trail
 
 POLL = 0.2
 GRACE = 2.0
 """Seconds that a rank gets to end by itself."""
 
-_LOST_CONTACT = (
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Broken pipe",
-    "remote process exited",
-)
+_ALONE = "Its on_exception hooks then waited for the other ranks, as trainer.save_checkpoint() does, and were ended."
+
+_being_handled: list[BaseException] = []
+"""This rank's exception, while the user's hooks are told of it."""
 
 
 def exit_now(code: int = 1) -> NoReturn:
@@ -33,12 +32,6 @@ def exit_now(code: int = 1) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(code)
-
-
-def is_lost_contact(error: BaseException) -> bool:
-    """Whether this is only what a collective raises once another rank is gone."""
-    is_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
-    return isinstance(error, dist.DistNetworkError) or (is_gloo and any(text in str(error) for text in _LOST_CONTACT))
 
 
 def follow_parent() -> None:
@@ -64,42 +57,84 @@ def ending_together() -> Iterator[None]:
     If all ranks raise, the exception reaches each one's caller, and the group can be used again. If only
     some do, the first shows its traceback and raises an alarm in the store, on which the others exit.
     """
-    if PARENT_PID in os.environ and multiprocessing.parent_process():
-        yield  # The parent waits for its ranks, and does all this for them.
-        return
+    has_parent = PARENT_PID in os.environ and multiprocessing.parent_process() is not None
     rank = dist.get_rank()
     shared = dist.distributed_c10d._get_default_store()
     run = shared.add(f"torchere/runs_of_rank_{rank}", 1)
     store: Any = dist.PrefixStore(f"torchere/run_{run}", shared)
-    finished = threading.Event()
-    # On a connection of its own, which is never busy waiting for a key.
-    watcher = threading.Thread(target=_watch, args=(store.clone(), finished), name="torchere-alarm", daemon=True)
-    watcher.start()
     try:
-        try:
+        with _watched(store, has_parent):
             yield
-        finally:
-            finished.set()
-            watcher.join()
-        process_group.meet("the end of the run")
+            if not has_parent:
+                process_group.meet("the end of the run")
     except Preempted:
         raise
     except BaseException as error:
-        _settle(store, rank, error)
+        if not has_parent:  # Else that waits for its ranks, and does this for them.
+            _settle(store, rank, error)
         raise
 
 
-def _watch(store: Any, finished: threading.Event) -> None:
-    with suppress(RuntimeError):  # The store went with rank 0.
+def note_failure(error: BaseException) -> None:
+    """The hooks that come next may wait for ranks that know nothing of it."""
+    _being_handled[:] = [] if process_group.is_lost_contact(error) else [error]
+
+
+@contextmanager
+def _watched(store: Any, has_parent: bool) -> Iterator[None]:
+    trail.restart()
+    finished = threading.Event()
+    # On a connection of its own, which is never busy waiting for a key.
+    watch = partial(_watch, store.clone(), dist.get_rank(), dist.get_world_size(), finished, has_parent)
+    watcher = threading.Thread(target=watch, name="torchere-alarm", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join()
+        _being_handled.clear()
+
+
+def _watch(store: Any, rank: int, world_size: int, finished: threading.Event, has_parent: bool) -> None:
+    trails = trail.Comparison(store, rank, world_size)
+    has_reported = False
+    try:
         while not store.check(["alarm"]):
             if finished.wait(POLL):
                 return
+            parting = trails.find_parting()
+            for failure in _being_handled[:]:
+                has_reported = has_reported or store.add("being handled", 1) > 0
+                waits = parting or (trails.stands_still and trail.is_meeting)
+                if waits and store.add("being handled", 0) < world_size:
+                    _raise_alarm(store, rank, failure, _ALONE)
+            if parting and store.add("being handled", 0) in (0, world_size):  # Else it is only a consequence.
+                _raise_alarm(store, rank, None, parting)
+    except RuntimeError:  # The store went with rank 0, which under a parent may just have finished first.
+        if has_parent:
+            return
     if not finished.wait(GRACE):  # A collective usually fails by itself, and then hooks and loggers get to finish.
         exit_now()
 
 
+def _raise_alarm(store: Any, rank: int, failure: BaseException | None, reason: str) -> None:
+    if store.add("failed", 1) == 1:
+        if failure is not None:
+            _show(rank, failure)
+        print(reason, file=sys.stderr)
+        store.set("alarm", "")
+
+
+def _show(rank: int, error: BaseException) -> None:
+    if not isinstance(error, KeyboardInterrupt):
+        print(f"Rank {rank} failed, so all ranks are stopping.", file=sys.stderr)
+        sys.excepthook(type(error), error, error.__traceback__)
+
+
 def _settle(store: Any, rank: int, error: BaseException) -> None:
-    if is_lost_contact(error):
+    if process_group.is_lost_contact(error):
+        process_group.abandon()
         if rank == 0:
             print("Rank 0 is stopping because another rank has ended.", file=sys.stderr)
         raise SystemExit(1) from None
@@ -109,12 +144,13 @@ def _settle(store: Any, rank: int, error: BaseException) -> None:
         while not (all_failed := store.add("failed", 0) == dist.get_world_size()) and time.monotonic() < deadline:
             time.sleep(POLL / 10)
         if is_first and not all_failed:
-            if not isinstance(error, KeyboardInterrupt):
-                print(f"Rank {rank} failed, so all ranks are stopping.", file=sys.stderr)
-                sys.excepthook(type(error), error, error.__traceback__)
+            _show(rank, error)
             store.set("alarm", "")
             time.sleep(2 * POLL)  # If this rank serves the store, let the others read it.
+        all_failed = all_failed and (is_first or not store.check(["alarm"]))  # The first may have given up waiting.
     except dist.DistError:  # Rank 0 has failed and gone, with its store.
         is_first = all_failed = False
+    if not all_failed:
+        process_group.abandon()
     if not (is_first and all_failed):
         hide_if_uncaught(error)

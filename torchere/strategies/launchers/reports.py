@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchere.errors import RankError
 from torchere.strategies.launchers.base import describe_exit
-from torchere.strategies.launchers.failures import is_lost_contact
+from torchere.strategies.process_group import is_lost_contact
 
 
 def write_failure(folder: Path, rank: int, error: BaseException) -> None:
@@ -32,6 +32,8 @@ def first_failure(folder: Path, exit_codes: dict[int, int | None]) -> BaseExcept
     _, rank, frames, pickled = reports[0]
     with suppress(Exception):
         error = pickle.loads(pickled)
+        if isinstance(error, SystemExit) and not error.code:
+            return error
         if isinstance(error, Exception):
             # Without the message at its end, which the rebuilt exception shows.
             where = frames.removesuffix("".join(traceback.format_exception_only(error))).rstrip()

@@ -1,0 +1,358 @@
+"""What users keep in their own samplers, streams, hooks and attributes also comes through a SIGTERM."""
+
+import random
+import signal
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+import torchere as pl
+from torchere.callbacks import EarlyStopping, EMAWeightAveraging
+
+from reference import Net, Noisy, assert_same_weights, dataset, loader, trainer
+from test_resume import StatefulDataLoader, read_one_ahead_as_for_a_gpu
+
+ROUNDS = 3
+MOMENTS = [("on_train_batch_end", 2), ("on_train_batch_end", 5), ("on_train_batch_end", 6), ("on_train_epoch_end", 2)]
+
+
+def at(hook, call, action):
+    """A callback that acts on that call of that hook."""
+    calls = count(1)
+
+    def method(self, trainer, *arguments):
+        if not trainer.sanity_checking and next(calls) == call:
+            action(trainer)
+
+    return type("At", (pl.Callback,), {hook: method})()
+
+
+def terminate(trainer):
+    signal.raise_signal(signal.SIGTERM)
+
+
+def run_twice(program, moment, action=terminate):
+    """The unbroken run and the resumed one. ``program()`` gives a model, its loaders and the Trainer's arguments."""
+
+    def fit(seed, *more, ckpt_path=None):
+        pl.seed_everything(seed, verbose=False)
+        model, loaders, arguments = program()
+        arguments["callbacks"] = [*arguments.get("callbacks", ()), *more]
+        (run := trainer(**{"max_epochs": 4} | arguments)).fit(model, *loaders, ckpt_path=ckpt_path)
+        return run
+
+    unbroken = fit(0)
+    if action is terminate:
+        with pytest.raises(SystemExit, match="143"):
+            fit(0, at(*moment, action))
+    else:
+        fit(0, at(*moment, action))
+    return unbroken, fit(1, ckpt_path="checkpoints/interrupted.ckpt")
+
+
+def assert_resumes_exactly(program, moment, **options):
+    unbroken, resumed = run_twice(program, moment, **options)
+    assert resumed.global_step == unbroken.global_step
+    assert_same_weights(resumed.model, unbroken.model)
+
+
+def save(trainer):
+    trainer.save_checkpoint("checkpoints/interrupted.ckpt")
+
+
+# Data
+
+
+class OwnGenerator:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        self.generator.shuffle(order := list(range(12)))
+        return iter(order)
+
+
+class Buckets:
+    """Shuffles its lists in place, so each epoch's order builds on the one before."""
+
+    def __init__(self):
+        self.buckets, self.epochs = np.arange(12).reshape(ROUNDS, 4).tolist(), torch.zeros((), dtype=torch.int64)
+
+    def __iter__(self):
+        self.epochs += 1
+        for part in (self.buckets, *self.buckets):
+            random.shuffle(part)
+        return ([(index + int(self.epochs)) % 12 for index in bucket] for bucket in self.buckets)
+
+
+class Augmented(Noisy):
+    def __init__(self):
+        super().__init__(12, noise=0)
+        self.transforms = [{"generator": torch.Generator().manual_seed(1)}]
+
+    def __getitem__(self, index):
+        inputs, *rest = super().__getitem__(index)
+        return inputs + torch.rand(4, **self.transforms[0]), *rest
+
+
+class Stateful(IterableDataset):
+    position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Endless(Stateful):
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield Noisy(99)[self.position]
+
+
+class StartsAnew(Stateful):
+    """A loaded state holds for one pass."""
+
+    start = 0
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < 12:
+            self.position += 1
+            yield Noisy()[self.position]
+
+
+class KeepsItsStart(StartsAnew):
+    """A stand-in for a stream of Hugging Face's datasets, which starts every pass from the state that it was given."""
+
+    def set_epoch(self, epoch):
+        pass
+
+    def __iter__(self):
+        start = self.start
+        for sample in super().__iter__():
+            self.start = start
+            yield sample
+
+
+LOADERS = {
+    "numpy's generator": lambda: DataLoader(dataset(), 4, sampler=OwnGenerator(np.random.default_rng(0))),
+    "numpy's old generator": lambda: DataLoader(dataset(), 4, sampler=OwnGenerator(np.random.RandomState(0))),
+    "Python's generator": lambda: DataLoader(dataset(), 4, sampler=OwnGenerator(random.Random(0))),
+    "shuffled in place": lambda: DataLoader(dataset(), batch_sampler=Buckets()),
+    "the dataset's generator": lambda: DataLoader(Subset(Augmented(), range(12)), 4, shuffle=True),
+    "stateful, with workers": lambda: StatefulDataLoader(Noisy(12), 4, shuffle=True, num_workers=2),
+    "stateful stream, with workers": lambda: StatefulDataLoader(StartsAnew(), 4, num_workers=1),
+    "endless": lambda: StatefulDataLoader(Endless(), 4),
+    "starts anew": lambda: StatefulDataLoader(StartsAnew(), 4),
+    "keeps its start": lambda: StatefulDataLoader(KeepsItsStart(), 4),
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("name", LOADERS)
+def test_loaders_with_a_state_of_their_own(name, moment, capsys):
+    limit = ROUNDS if name == "endless" else None
+    assert_resumes_exactly(lambda: (Net(dropout=0.5), [LOADERS[name]()], {"limit_train_batches": limit}), moment)
+    assert " may " not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("moment", [("on_train_batch_end", 8), ("on_train_batch_end", 11), ("on_train_epoch_end", 3)])
+def test_a_reloaded_loader_draws_the_same_subset(moment):
+    class Model(Net):
+        def train_dataloader(self):
+            return DataLoader(Subset(dataset(), torch.randperm(23)[:12].tolist()), 4)
+
+    assert_resumes_exactly(lambda: (Model(), [], {"reload_dataloaders_every_n_epochs": 2}), moment)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_transfer_hook_that_draws_one_step_early(workers, monkeypatch):
+    class Model(Net):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] + torch.rand(4), batch[1]
+
+    read_one_ahead_as_for_a_gpu(monkeypatch)
+    assert_resumes_exactly(lambda: (Model(0.5), [loader(num_workers=workers)], {}), MOMENTS[0])
+
+
+def test_what_cannot_be_found_again_is_said(capsys):
+    class Sampled(IterableDataset):
+        """Its draws alternate with the model's."""
+
+        def __iter__(self):
+            return (dataset()[int(torch.randint(23, ()))] for _ in range(12))
+
+    run_twice(lambda: (Net(dropout=0.5), [DataLoader(Sampled(), 4)], {}), MOMENTS[0])
+    assert "gave other batches than before" in capsys.readouterr().err
+    run_twice(lambda: (Net(), [iter(loader(1))], {"limit_train_batches": ROUNDS}), MOMENTS[-1])
+    assert "is an iterator, which begins again" in capsys.readouterr().err
+    for hook in ("on_train_batch_start", "on_validation_start"):
+        run_twice(lambda: (Net(), [loader(), loader()], {}), (hook, 2), save)
+        assert "between two updates or amid validation" in capsys.readouterr().err
+
+
+# Modules
+
+
+class Annealed(Net):
+    temperature = 1.0
+
+    def on_train_epoch_start(self):
+        self.temperature *= 0.5
+
+    def on_train_epoch_end(self):
+        self.temperature += 0.1
+
+    def training_step(self, batch, batch_idx):
+        return self.temperature * self.loss(batch)
+
+
+class AnnealedInHooks(Annealed):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["temperature"] = self.temperature
+
+    def on_load_checkpoint(self, checkpoint):
+        self.temperature = checkpoint["temperature"]
+
+
+class AnnealedInExtraState(Annealed):
+    def get_extra_state(self):
+        return torch.tensor(self.temperature, dtype=torch.float64)
+
+    def set_extra_state(self, state):
+        self.temperature = state.item()
+
+
+class Thawing(Net):
+    def __init__(self):
+        super().__init__(dropout=0.5)
+        self.net[0].requires_grad_(False)
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            self.net[0].requires_grad_(True)
+            self.net[2].eval()
+
+
+class Collecting(Net):
+    def __init__(self):
+        super().__init__()
+        self._losses = []
+
+    def training_step(self, batch, batch_idx):
+        self._losses.append((loss := self.loss(batch)).detach())
+        return loss
+
+    def on_train_epoch_end(self):
+        self.net[0].bias.data += torch.stack(self._losses).mean()
+        self._losses.clear()
+
+
+class AccumulatingByHand(Net):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx == ROUNDS - 1:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("cls", [AnnealedInHooks, AnnealedInExtraState, Thawing, Collecting, AccumulatingByHand])
+def test_modules_with_a_state_of_their_own(cls, moment):
+    assert_resumes_exactly(lambda: (cls(), [loader(samples=12), loader()], {}), moment)
+
+
+@pytest.mark.parametrize("cls", [AnnealedInHooks, AnnealedInExtraState, Thawing, Collecting])
+def test_the_same_after_an_epoch_that_was_cut_short(cls):
+    (stopped := trainer(max_epochs=3, max_steps=5)).fit(cls(), loader(samples=12))
+    stopped.save_checkpoint("stopped.ckpt")
+    trainer(max_epochs=3).fit(resumed := cls(), loader(samples=12), ckpt_path="stopped.ckpt")
+    torch.manual_seed(0)
+    trainer(max_epochs=3).fit(unbroken := cls(), loader(samples=12))
+    assert_same_weights(resumed, unbroken)
+
+
+def test_a_checkpoint_from_validation_keeps_the_modes_of_training():
+    assert_resumes_exactly(lambda: (Thawing(), [loader(), loader()], {}), ("on_validation_end", 2), action=save)
+
+
+def test_a_parameter_group_that_a_hook_added_is_named():
+    class Model(Net):
+        def configure_optimizers(self):
+            return self.make_optimizer(self.net[3].parameters())
+
+        def on_train_start(self):
+            self.optimizers().add_param_group({"params": self.net[0].parameters()})
+
+    with pytest.raises(pl.CheckpointError, match=r"has 2 parameter groups.*has 1.*frozen until"):
+        run_twice(lambda: (Model(), [loader()], {}), MOMENTS[0])
+
+
+# Callbacks
+
+
+class ValidatesOtherWeights(pl.Callback):
+    def on_validation_start(self, trainer, module):
+        module.net[0].weight.data *= -1
+
+    on_validation_end = on_validation_start
+
+
+def test_a_signal_during_validation_on_swapped_weights():
+    def program():
+        return Net(), [loader(), loader(1)], {"callbacks": [ValidatesOtherWeights(), EarlyStopping("val_loss", 9, 2)]}
+
+    assert_resumes_exactly(program, ("on_validation_batch_end", 25))
+
+
+def test_a_save_just_before_the_average_is_updated():
+    def program():
+        return Net(), [loader()], {"callbacks": [EMAWeightAveraging(decay=0.5)]}
+
+    assert_resumes_exactly(program, ("on_train_batch_end", 8), action=save)
+
+
+def test_a_signal_with_the_last_hook_still_ends_the_job():
+    assert_resumes_exactly(lambda: (Net(), [loader()], {}), ("on_train_end", 1))
+
+
+@pytest.mark.parametrize("at_epoch_end", [True, False])
+def test_a_run_that_stopped_early_stays_stopped_unless_it_gets_more_patience(at_epoch_end):
+    def steps(patience):
+        stopper = EarlyStopping("val_loss", min_delta=9, patience=patience, check_on_train_epoch_end=at_epoch_end)
+        run = trainer(max_epochs=9, callbacks=stopper, enable_checkpointing=True)
+        run.fit(Net(), loader(), loader(), ckpt_path="last")
+        return run.global_step
+
+    assert [steps(2), steps(2), steps(3)] == [18, 18, 24]
+
+
+def test_the_validation_that_follows_a_stop_does_not_use_up_patience():
+    def program():
+        return (
+            Net(),
+            [loader(), loader()],
+            {"callbacks": [EarlyStopping("val_loss", 9, 2, check_on_train_epoch_end=False)]},
+        )
+
+    class Stopper(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            trainer.should_stop = trainer.global_step == 8
+
+    model, loaders, arguments = program()
+    (stopped := trainer(max_epochs=9, callbacks=[Stopper(), *arguments["callbacks"]])).fit(model, *loaders)
+    stopped.save_checkpoint("stopped.ckpt")
+    model, loaders, arguments = program()
+    (resumed := trainer(max_epochs=9, **arguments)).fit(model, *loaders, ckpt_path="stopped.ckpt")
+    assert resumed.global_step == 18

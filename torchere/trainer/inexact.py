@@ -1,0 +1,57 @@
+"""Telling the user when a resumed run cannot end on the bits of the unbroken one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torchere.trainer.state import TRAIN
+
+if TYPE_CHECKING:
+    from torchere.trainer.run import Run
+
+OTHER_BATCHES = (
+    "On the way back to the saved place the train loader gave other batches than before. Unless only their "
+    "augmentation differs, this epoch may repeat some samples and skip others. Let the sampler or stream draw its "
+    "order from a generator of its own, or give the loader a state_dict."
+)
+
+
+def what_is_inexact(run: Run, place: dict[str, Any], saved_ranks: int) -> str | None:
+    """``place`` is what this rank resumes from."""
+    if "random" not in place:
+        return "Lightning keeps no random state, so the data is shuffled anew."
+    trainer, train = run.trainer, run.feeds[TRAIN][0]
+    feeds = [feed for of_stage in run.feeds.values() for feed in of_stage]
+    with_workers = [feed for feed in feeds if getattr(feed.loader, "num_workers", 0)]
+    other_ranks, position = saved_ranks != trainer.world_size, place.get("position", {})
+    of_order = {
+        f"it was saved by {saved_ranks} ranks, which shared out this loader in another way": (
+            other_ranks and position.get("rounds") and not train.follows_any_layout
+        ),
+        "the train loader is an iterator, which begins again without its earlier epochs": (
+            isinstance(train.loader, Iterator) and trainer.current_epoch and not hasattr(train.loader, "state_dict")
+        ),
+    }
+    of_bits = {
+        f"it was saved by {saved_ranks} ranks": other_ranks,
+        "it was saved between two updates or amid validation": not place["is_exact"],
+        "random draws in persistent workers cannot be restored": any(
+            getattr(feed.loader, "persistent_workers", False) for feed in with_workers
+        ),
+        "the loader's own state leaves out random draws in its workers": (
+            train in with_workers
+            and position.get("loader") is not None
+            and not (train.restores_its_workers and "workers" in position)
+        ),
+        "random draws in a loading thread cannot be restored": any(
+            feed.settings.prefetch_batches and feed not in with_workers for feed in feeds
+        ),
+    }
+    for causes, effect in (
+        (of_order, "Some samples may be repeated and others skipped"),
+        (of_bits, "The order of the data is kept, but the run may not end on the same bits"),
+    ):
+        if found := [cause for cause, applies in causes.items() if applies]:
+            return f"{effect}: {'; '.join(found)}."
+    return None
