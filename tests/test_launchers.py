@@ -91,11 +91,9 @@ open("seen.json", "w").write(json.dumps(seen))
 
 
 def test_a_model_from_a_notebook_cell_is_fitted_twice():
-    """A program that Python reads from its input has no file to run again, like a notebook's."""
-    with Job(PYTHON, "-", stdin=subprocess.PIPE) as job:
-        job.process.stdin.write(NOTEBOOK.encode())
-        job.process.stdin.close()
-        assert job.wait() == 0, job.output
+    """In a real Jupyter kernel."""
+    Path("cell.py").write_text(NOTEBOOK)
+    run(PYTHON, "-m", "jupyter_client.runapp", "cell.py", IPYTHONDIR="ipython", JUPYTER_RUNTIME_DIR="jupyter")
     seen = json.loads(Path("seen.json").read_text())
     assert ['Use strategy="ddp_fork"' in refusal for refusal in seen["refusals"]] == [True, True]
     assert seen["counters"] == [2, 12]

@@ -32,6 +32,9 @@ def what_is_inexact(run: Run, place: dict[str, Any], saved_ranks: int) -> str | 
         "the train loader is an iterator, which begins again without its earlier epochs": (
             isinstance(train.loader, Iterator) and trainer.current_epoch and not hasattr(train.loader, "state_dict")
         ),
+        "it was saved between two updates, where the stream's own state was already further on": (
+            not place["is_exact"] and position and "loader" not in position and train.carried_over() is not None
+        ),
     }
     of_bits = {
         f"it was saved by {saved_ranks} ranks": other_ranks,

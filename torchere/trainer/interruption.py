@@ -9,20 +9,19 @@ from torch import Tensor
 
 from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.data.nesting import local_part
+from torchere.trainer.random_state import random_state, set_random_state
 from torchere.trainer.state import VALIDATE
 from torchere.trainer.user_state import list_lengths
 
 if TYPE_CHECKING:
-    from torchere.trainer.places import Places
     from torchere.trainer.run import Run
 
 
 class BeforeValidation:
-    def __init__(self, run: Run, places: Places) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
-        self._places = places
         self._validated_at = run.trainer.progress.validated_at
-        self._random_state = places.random_state()
+        self._random_state = random_state(run)
         self._metric_states, self._list_lengths = metric_states(run.module), list_lengths(run.module)
         hooks = run.hooks.of[VALIDATE]
         self._sums = self._sums_of_weights() if hooks.start or hooks.epoch_start else None
@@ -40,7 +39,7 @@ class BeforeValidation:
     def go_back(self) -> None:
         module = self._run.module
         self._run.trainer.progress.validated_at = self._validated_at
-        self._places.set_random_state(self._random_state)
+        set_random_state(self._run, self._random_state)
         set_metric_states(module, self._metric_states)
         for name, length in self._list_lengths.items():
             del getattr(module, name)[length:]

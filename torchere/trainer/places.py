@@ -8,15 +8,16 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torchere.data.feeds import Feed, generators_of
+from torchere.data.feeds import Feed
 from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.seed import branch_off
 from torchere.trainer.inexact import OTHER_BATCHES, what_is_inexact
 from torchere.trainer.ledger import merge
+from torchere.trainer.random_state import random_state, set_random_state
 from torchere.trainer.repeated_hooks import BeforeHook, undo
-from torchere.trainer.state import TRAIN, VALIDATE, Phase, Stage
+from torchere.trainer.state import TRAIN, VALIDATE, Phase
 from torchere.trainer.updates import Updates
 from torchere.trainer.user_state import (
     collected_outputs,
@@ -70,36 +71,47 @@ class Places:
             return self.frozen | (self._before_last_hooks.record() if self._before_last_hooks else {})
         if self._saved:  # Not yet back at the saved place.
             return {"progress": self._counters(0), "ranks": self._saved} | self._to_apply
-        progress, metrics = self._trainer.progress, self._trainer.metrics
-        pending = min(self._updates.pending, progress.rounds)
-        feeds, in_epoch = self._run.feeds.get(TRAIN), Phase.START < progress.phase < Phase.DECISIONS
-        is_amid_round = bool(feeds and in_epoch and feeds[0].consumed > progress.rounds > 0)
-        switches = self._switches_in_training or switches_of(self._run.module)
-        mine = {
-            "random": self.random_state(),
-            "metrics": metrics.latest(),
-            "is_exact": not (pending or is_amid_round or self._run.is_amid_evaluation),
-            "switches": {name: on for name, on in switches.items() if self._switches_at_start.get(name, on) != on},
-            "at_reload": self._at_reload,
-        }
-        if feeds and progress.phase != Phase.BATCHES:
-            mine["carried_over"] = feeds[0].carried_over()
-        if feeds and in_epoch:
-            mine |= {
-                "at_epoch_start": self._at_epoch_start,
-                "position": feeds[0].position(progress.rounds - pending),
-            }
-        if in_epoch and metrics.training_epoch:
-            mine["totals"] = {name: total.as_plain() for name, total in metrics.training_epoch.totals.items()}
-        if in_epoch and overrides(self._run.module, "on_train_epoch_end", Module):
-            mine["collected"] = collected_outputs(self._run.module, self._lists_at_epoch_start)
-        # At an epoch's end the logged ones are about to be reset.
-        logged = {t.metric_path for t in metrics.epoch.totals.values()} if metrics.epoch else set()
-        logged = set() if in_epoch and metrics.epoch and metrics.epoch.training else logged
-        mine["metric_objects"] = {path: s for path, s in metric_states(self._run.module).items() if path not in logged}
+        pending = min(self._updates.pending, self._trainer.progress.rounds)
+        mine = self._own_place(pending) | self._own_data_place(pending) | self._own_metrics()
         ranks = self._trainer.strategy.gather_objects(mine, "saving a checkpoint")
         gradients = self._updates.loose_gradients()
         return {"progress": self._counters(pending), "ranks": ranks} | ({"gradients": gradients} if gradients else {})
+
+    @property
+    def _is_in_epoch(self) -> bool:
+        return Phase.START < self._trainer.progress.phase < Phase.DECISIONS
+
+    def _own_place(self, pending: int) -> dict[str, Any]:
+        run, progress = self._run, self._trainer.progress
+        is_amid_round = progress.phase == Phase.BATCHES and run.feeds[TRAIN][0].consumed > progress.rounds
+        switches = self._switches_in_training or switches_of(run.module)
+        return {
+            "random": random_state(run),
+            "is_exact": not (pending or is_amid_round or run.is_amid_evaluation),
+            "switches": {name: on for name, on in switches.items() if self._switches_at_start.get(name, on) != on},
+        }
+
+    def _own_data_place(self, pending: int) -> dict[str, Any]:
+        progress = self._trainer.progress
+        place: dict[str, Any] = {"at_reload": self._at_reload}
+        for feed in self._run.feeds.get(TRAIN, ()):
+            if progress.phase != Phase.BATCHES or not feed.consumed:
+                place["carried_over"] = feed.carried_over()
+            if self._is_in_epoch:
+                place |= {"at_epoch_start": self._at_epoch_start, "position": feed.position(progress.rounds - pending)}
+        return place
+
+    def _own_metrics(self) -> dict[str, Any]:
+        module, metrics, in_epoch = self._run.module, self._trainer.metrics, self._is_in_epoch
+        place: dict[str, Any] = {"metrics": metrics.latest()}
+        if in_epoch and metrics.training_epoch:
+            place["totals"] = {name: total.as_plain() for name, total in metrics.training_epoch.totals.items()}
+        if in_epoch and overrides(module, "on_train_epoch_end", Module):
+            place["collected"] = collected_outputs(module, self._lists_at_epoch_start)
+        # At an epoch's end the logged ones are about to be reset.
+        logged = {t.metric_path for t in metrics.epoch.totals.values()} if metrics.epoch else set()
+        logged = set() if in_epoch and metrics.epoch and metrics.epoch.training else logged
+        return place | {"metric_objects": {path: s for path, s in metric_states(module).items() if path not in logged}}
 
     def _counters(self, pending: int) -> dict[str, Any]:
         progress = self._trainer.progress
@@ -130,31 +142,6 @@ class Places:
             yield
         finally:
             self._switches_in_training = {}
-
-    def random_state(self) -> dict[str, Any]:
-        """Of the accelerator and of the loaders, which draw a seed whenever they start workers."""
-        state = {"accelerator": self._trainer.accelerator.random_state()}
-        for stage in (TRAIN, VALIDATE):
-            feeds = self._run.feeds.get(stage, ())
-            state[stage.name] = {
-                "generators": [generator.get_state() for generator in self._generators(stage)],
-                "has_workers_running": [feed.workers_are_running for feed in feeds],
-            }
-        return state
-
-    def set_random_state(self, state: dict[str, Any], stages: tuple[Stage, ...] = (TRAIN, VALIDATE)) -> None:
-        for stage in stages:
-            feeds = self._run.feeds.get(stage, ())
-            for feed, was_running in zip(feeds, state[stage.name]["has_workers_running"], strict=False):
-                if was_running and not feed.workers_are_running:
-                    feed.start_workers()
-        for stage in stages:
-            for generator, saved in zip(self._generators(stage), state[stage.name]["generators"], strict=False):
-                generator.set_state(saved)
-        self._trainer.accelerator.set_random_state(state["accelerator"])
-
-    def _generators(self, stage: Stage) -> list[Any]:
-        return generators_of(self._run.feeds.get(stage, ()))
 
     # Resuming
 
@@ -192,7 +179,7 @@ class Places:
             trainer.say(what_is_inexact(self._run, self._mine, len(self._saved)))
             self._apply_the_rest()
             if "random" in self._mine:
-                self.set_random_state(self._mine.get("at_epoch_start", self._mine["random"]))
+                set_random_state(self._run, self._mine.get("at_epoch_start", self._mine["random"]))
                 self._has_branched = trainer.global_rank < len(self._saved)
             if progress.phase == Phase.START:
                 self._take_up_state()
@@ -200,7 +187,7 @@ class Places:
         if not self._has_branched and self._run.feeds[TRAIN][0].dealt and trainer.global_rank:
             branch_off(trainer.global_rank)  # Or all ranks would draw the same dropout masks and noise.
         self._has_branched = True
-        self._at_epoch_start, self._lists_at_epoch_start = self.random_state(), list_lengths(self._run.module)
+        self._at_epoch_start, self._lists_at_epoch_start = random_state(self._run), list_lengths(self._run.module)
         if self._run.reload_feeds_if_due(progress.epoch):
             self._at_reload = self._at_epoch_start["accelerator"]
         feed = self._run.feeds[TRAIN][0]
@@ -221,9 +208,11 @@ class Places:
         is_new_rank = trainer.global_rank >= len(self._saved)
         self._take_up_state()
         self._saved = []
-        to_draw_order = self.random_state()
-        self.set_random_state(
-            mine.get("random", to_draw_order), (VALIDATE,) if progress.phase == Phase.BATCHES else (TRAIN, VALIDATE)
+        to_draw_order = random_state(self._run)
+        set_random_state(
+            self._run,
+            mine.get("random", to_draw_order),
+            (VALIDATE,) if progress.phase == Phase.BATCHES else (TRAIN, VALIDATE),
         )
         if is_new_rank:
             branch_off(trainer.global_rank)
@@ -232,11 +221,11 @@ class Places:
             # The training loader's own generators are left out: passing over the batches brings them along.
             progress.rounds = feed.seek(mine["position"], partial(self._arrive, now))
             validate_if_due()
-            now.update(self.random_state())
-            self.set_random_state(to_draw_order, (TRAIN,))
+            now.update(random_state(self._run))
+            set_random_state(self._run, to_draw_order, (TRAIN,))
 
-    def _arrive(self, random_state: dict[str, Any], came_the_same_way: bool) -> None:
-        self.set_random_state(random_state, (VALIDATE,))
+    def _arrive(self, state: dict[str, Any], came_the_same_way: bool) -> None:
+        set_random_state(self._run, state, (VALIDATE,))
         self._trainer.say(None if came_the_same_way else OTHER_BATCHES)
 
     def _take_up_state(self) -> None:

@@ -226,7 +226,7 @@ class TrainingLoop:
             self._validate()
 
     def _validate(self) -> None:
-        before = None if self.updates.pending else BeforeValidation(self.run, self.places)
+        before = None if self.updates.pending else BeforeValidation(self.run)
         self.progress.validated_at = self.progress.total_rounds
         if before:
             self.run.hooks.before_validation()
