@@ -1,7 +1,6 @@
 """The launchers that start ranks where nothing else has."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
