@@ -69,11 +69,24 @@ class Derived:
 
 
 KINDS = [b"", OrderedDict(b=1, a=2), Counter("aab"), defaultdict(list, key=[1]), AttributeDict(rate=1), Derived(2)]
+KINDS.append(np.arange(2000, dtype="int32"))
 
 
 def test_kinds_of_dict_and_derived_attributes_come_back():
     values = Configured.load_from_checkpoint(saved(Configured(KINDS), logger=True)).hparams["values"]
     assert repr(values) == repr(KINDS) and values[4].rate == 1 and values[5].hidden == 8
+    assert torch.load("model.ckpt")["hyper_parameters"]["values"][1:5] == KINDS[1:5]
+
+
+def test_what_a_dataclass_derives_does_not_make_another_trial():
+    def model(run_id):
+        settings = Derived(2)
+        settings.run_id, settings.root = run_id, settings
+        return Configured(settings)
+
+    saved(model(1), "checkpoints/first.ckpt")
+    (resumed := trainer(max_epochs=2)).fit(model(2), numbers([1, 2]), ckpt_path="last")
+    assert resumed.ckpt_path.endswith("first.ckpt")
 
 
 def test_a_class_of_numpys_is_named_and_left_out():

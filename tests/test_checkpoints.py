@@ -179,6 +179,13 @@ def test_a_callback_whose_turn_came_after_the_resumed_checkpoint_keeps_its_best(
     assert best_epoch(3, 4) == best_epoch(4) == (2, ["best.ckpt", "latest.ckpt"])
 
 
+def test_a_callback_that_did_get_its_turn_saves_no_second_copy():
+    for max_epochs, path in ((3, None), (4, "latest/latest.ckpt")):
+        callbacks = [ModelCheckpoint("latest", "latest"), ModelCheckpoint("best", "{epoch}", "score", save_top_k=2)]
+        fit(Scored((5, 2, 1, 3)), path, callbacks=callbacks, max_epochs=max_epochs)
+    assert files("best") == ["epoch=1.ckpt", "epoch=2.ckpt"]
+
+
 def test_resumed_runs_leave_no_files_behind_but_one_that_the_user_named():
     for max_epochs in (1, 2, 3):
         fit(ckpt_path="last", callbacks=ModelCheckpoint("saved"), max_epochs=max_epochs)

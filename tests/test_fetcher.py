@@ -9,10 +9,9 @@ import time
 import traceback
 import warnings
 import weakref
-from collections import defaultdict, deque, namedtuple
+from collections import defaultdict, namedtuple
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,10 +84,10 @@ def test_containers_of_the_users_own():
             self.__dict__ = self
 
     one = torch.ones(2)
-    batch = [Tagged("name", one), Attributes(ids=one), deque([one]), SimpleNamespace(ids=one)]
-    ((tagged, attributes, queued, spaced),) = DataFetcher([batch], "meta")
-    assert all(tensor.is_meta for tensor in (tagged[0], attributes.ids, attributes["ids"], queued[0], spaced.ids))
-    assert tagged.tag == "name" and batch[0][0] is batch[1].ids is batch[2][0] is batch[3].ids is one
+    batch = [Tagged("name", one), Attributes(ids=one)]
+    ((tagged, attributes),) = DataFetcher([batch], "meta")
+    assert all(tensor.is_meta for tensor in (tagged[0], attributes.ids, attributes["ids"]))
+    assert tagged.tag == "name" and batch[0][0] is batch[1].ids is one
 
 
 def test_every_dense_tensor_of_a_batch_is_found_for_record_stream():

@@ -55,6 +55,8 @@ import json, torch, torchere as pl
 from reference import *
 from torchere.callbacks import ModelCheckpoint
 
+SHOWN = {"enable_progress_bar": True, "enable_model_summary": True}
+
 class InACell(Net):
     def configure_optimizers(self):
         optimizer = sgd(self.parameters())
@@ -69,7 +71,7 @@ for strategy in ("ddp", "ddp_spawn"):
 
 torch.ones(1000, 1000).sum()  # Starts OpenMP's threads, which do not survive a fork.
 model, best = InACell(), ModelCheckpoint(monitor="val_loss")
-run = trainer(devices=2, callbacks=best, enable_checkpointing=True, logger=True)
+run = trainer(devices=2, callbacks=best, enable_checkpointing=True, logger=True, **SHOWN)
 run.fit(model, loader(2), loader())
 assert_same_weights(model.net, expected := plain_loop(loader(4)), 1e-5)
 assert run.optimizers[0].state[model.net[0].weight]["momentum_buffer"].abs().sum() > 0
@@ -92,7 +94,8 @@ open("seen.json", "w").write(json.dumps(seen))
 def test_a_model_from_a_notebook_cell_is_fitted_twice():
     """In a real Jupyter kernel."""
     Path("cell.py").write_text(NOTEBOOK)
-    run(PYTHON, "-m", "jupyter_client.runapp", "cell.py", IPYTHONDIR="ipython", JUPYTER_RUNTIME_DIR="jupyter")
+    job = run(PYTHON, "-m", "jupyter_client.runapp", "cell.py", IPYTHONDIR="ipython", JUPYTER_RUNTIME_DIR="jupyter")
+    assert "\rEpoch 1/1  6/6" in job.output and "Sequential" in job.output and "from fork" not in job.output
     seen = json.loads(Path("seen.json").read_text())
     assert ['Use strategy="ddp_fork"' in refusal for refusal in seen["refusals"]] == [True, True]
     assert seen["counters"] == [2, 12]

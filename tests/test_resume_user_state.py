@@ -88,6 +88,17 @@ class Buckets:
         return ([(index + int(self.epochs)) % 12 for index in bucket] for bucket in self.buckets)
 
 
+class BuiltLate:
+    def __init__(self, batch):
+        self.batches, self.is_built, self.batch = [], False, batch
+
+    def __iter__(self):
+        if not self.is_built:
+            self.batches += [self.batch(range(start, start + 4)) for start in range(0, 12, 4)]
+            self.is_built = True
+        return iter(self.batches)
+
+
 class Augmented(Noisy):
     def __init__(self):
         super().__init__(12, noise=0)
@@ -113,6 +124,14 @@ class Endless(Stateful):
         while True:
             self.position += 1
             yield Noisy(99)[self.position]
+
+
+class EndlessWithNumpy(Endless):
+    def state_dict(self):
+        return {"position": np.array([self.position])}
+
+    def load_state_dict(self, state):
+        self.position = int(state["position"][0])
 
 
 class StartsAnew(Stateful):
@@ -148,10 +167,13 @@ LOADERS = {
     "numpy's old generator": lambda: DataLoader(dataset(), 4, sampler=OwnGenerator(np.random.RandomState(0))),
     "Python's generator": lambda: DataLoader(dataset(), 4, sampler=OwnGenerator(random.Random(0))),
     "shuffled in place": lambda: DataLoader(dataset(), batch_sampler=Buckets()),
+    "built late": lambda: DataLoader(dataset(), batch_sampler=BuiltLate(list)),
+    "built late, of what is not kept": lambda: DataLoader(dataset(), batch_sampler=BuiltLate(set)),
     "the dataset's generator": lambda: DataLoader(Subset(Augmented(), range(12)), 4, shuffle=True),
     "stateful, with workers": lambda: StatefulDataLoader(Noisy(12), 4, shuffle=True, num_workers=2),
     "stateful stream, with workers": lambda: StatefulDataLoader(StartsAnew(), 4, num_workers=1),
     "endless": lambda: StatefulDataLoader(Endless(), 4),
+    "endless, with numpy": lambda: StatefulDataLoader(EndlessWithNumpy(), 4),
     "starts anew": lambda: StatefulDataLoader(StartsAnew(), 4),
     "keeps its start": lambda: StatefulDataLoader(KeepsItsStart(), 4),
 }
@@ -160,7 +182,7 @@ LOADERS = {
 @pytest.mark.parametrize("moment", MOMENTS)
 @pytest.mark.parametrize("name", LOADERS)
 def test_loaders_with_a_state_of_their_own(name, moment, capsys):
-    limit = ROUNDS if name == "endless" else None
+    limit = ROUNDS if name.startswith("endless") else None
     assert_resumes_exactly(lambda: (Net(dropout=0.5), [LOADERS[name]()], {"limit_train_batches": limit}), moment)
     assert " may " not in capsys.readouterr().err
 
@@ -172,6 +194,35 @@ def test_a_reloaded_loader_draws_the_same_subset(moment):
             return DataLoader(Subset(dataset(), torch.randperm(23)[:12].tolist()), 4)
 
     assert_resumes_exactly(lambda: (Model(), [], {"reload_dataloaders_every_n_epochs": 2}), moment)
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_sampler_goes_on_sharing_its_indices_with_a_hook(moment):
+    class Pool:
+        def __init__(self, indices):
+            self.indices = indices
+
+        def __iter__(self):
+            return iter(self.indices)
+
+    class Growing(Net):
+        def on_train_epoch_end(self):
+            self.pool += [len(self.pool), len(self.pool) + 1]
+
+    def program():
+        (model := Growing()).pool = list(range(10))
+        return model, [DataLoader(dataset(), 4, sampler=Pool(model.pool))], {}
+
+    assert_resumes_exactly(program, moment)
+
+
+def test_a_subclass_of_the_stateful_loader_gets_plain_batches():
+    class Doubling(type(StatefulDataLoader([0]))):
+        def __iter__(self):
+            return ((2 * inputs, targets) for inputs, targets in super().__iter__())
+
+    (run := trainer()).fit(Net(), Doubling(dataset(), 4, num_workers=1))
+    assert run.global_step == 6
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -285,6 +336,16 @@ def test_the_same_after_an_epoch_that_was_cut_short(cls):
 
 def test_a_checkpoint_from_validation_keeps_the_modes_of_training():
     assert_resumes_exactly(lambda: (Thawing(), [loader(), loader()], {}), ("on_validation_end", 2), action=save)
+
+
+@pytest.mark.parametrize("moment", [("on_train_batch_end", 8), ("on_train_epoch_end", 2), ("on_train_epoch_start", 3)])
+def test_a_hook_that_freezes_the_model_just_to_save_it(moment):
+    def save_frozen(trainer):
+        trainer.model.freeze()
+        save(trainer)
+        trainer.model.unfreeze()
+
+    assert_resumes_exactly(lambda: (Thawing(), [loader()], {}), moment, action=save_frozen)
 
 
 def test_a_parameter_group_that_a_hook_added_is_named():

@@ -1,5 +1,6 @@
 """Printing for people: tables, and text that a user supplied."""
 
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -9,12 +10,18 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def is_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
 def open_console() -> Any:
     """A rich console on standard output that reads no markup into what it prints."""
     from rich.console import Console  # Imported late: it is slow, and a quiet run needs none of it.
 
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal and not console.is_jupyter:
+    # A notebook gets plain text, which is all that reaches it from a forked rank.
+    options: dict[str, Any] = {"force_terminal": False} if is_notebook() else {}
+    console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False, **options)
+    if not console.is_terminal:
         console.width = 1000  # A log file has no right edge to cut at.
     return console
 
@@ -25,7 +32,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: C
 
     console = open_console()
     table = Table(
-        box=box.SIMPLE_HEAD if console.is_terminal or console.is_jupyter else None,
+        box=box.SIMPLE_HEAD if console.is_terminal else None,
         show_edge=False,
         pad_edge=False,
     )

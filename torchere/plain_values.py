@@ -5,7 +5,6 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import timedelta
 from enum import Enum
 from functools import reduce
@@ -18,6 +17,7 @@ import torch
 from torchere.errors import CheckpointError
 
 _TAG = "__torchere_type__"
+_DERIVED = "__torchere_derived__"
 _PLAIN = (
     type(None),
     bool,
@@ -31,7 +31,6 @@ _PLAIN = (
     torch.device,
     torch.Tensor,
 )
-_FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float, str)}
 
 
 class AttributeDict(dict[str, Any]):
@@ -46,6 +45,10 @@ class AttributeDict(dict[str, Any]):
         self[name] = value
 
 
+_DICTS: dict[str, Any] = {cls.__name__: cls for cls in (OrderedDict, Counter, AttributeDict, list, set, int, float)}
+"""Kinds of dict, and the factories of a defaultdict."""
+
+
 class NotPlainError(TypeError):
     """The value could only be stored by pickling code."""
 
@@ -57,16 +60,42 @@ def to_plain(value: Any) -> Any:
         return value
     if type(value) in (list, tuple):
         return type(value)(map(to_plain, value))
-    if isinstance(value, dict) and _name_of_dict(value) == "dict" and all(type(key) in _PLAIN for key in value):
-        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, dict) and all(type(key) in _PLAIN for key in value):
+        return _plain_dict(value)
     tag, contents = _take_apart(value)
-    return {_TAG: tag, "value": to_plain(contents)}
+    plain = {_TAG: tag, "value": to_plain(contents)}
+    if tag == "dataclass" and (derived := _derived_attributes(value)):
+        plain[_DERIVED] = to_plain(derived)
+    return plain
 
 
-def _name_of_dict(value: Mapping[Any, Any]) -> str:
-    if type(value) is defaultdict and value.default_factory in _FACTORIES.values():
-        return "defaultdict"
-    return {OrderedDict: "ordered", Counter: "counter", AttributeDict: "attributes"}.get(type(value), "dict")
+def _plain_dict(value: dict[Any, Any]) -> dict[Any, Any]:
+    """It stays a dict for those who read the file themselves. torch loads an OrderedDict with its attributes."""
+    items = {key: to_plain(item) for key, item in value.items()}
+    factory = value.default_factory if type(value) is defaultdict else None
+    kind = next((name for name, of in _DICTS.items() if of is type(value) or of is factory), None)
+    if kind is None:
+        return items
+    vars(ordered := OrderedDict(items))[_TAG] = kind
+    return ordered
+
+
+def _derived_attributes(instance: Any) -> dict[str, Any]:
+    """The simple values that ``__post_init__`` has set."""
+
+    def is_simple(value: Any) -> bool:
+        is_sequence = type(value) in (list, tuple)
+        return all(map(is_simple, value)) if is_sequence else type(value) in _PLAIN or isinstance(value, PurePath)
+
+    fields = {field.name for field in dataclasses.fields(instance)}
+    return {n: v for n, v in getattr(instance, "__dict__", {}).items() if n not in fields and is_simple(v)}
+
+
+def without_derived(plain: Any) -> Any:
+    """What ``to_plain`` made, less the attributes that dataclasses set themselves."""
+    if isinstance(plain, dict):
+        return {key: without_derived(item) for key, item in plain.items() if key != _DERIVED}
+    return type(plain)(map(without_derived, plain)) if type(plain) in (list, tuple) else plain
 
 
 def _take_apart(value: Any) -> tuple[str, Any]:
@@ -82,7 +111,8 @@ def _take_apart(value: Any) -> tuple[str, Any]:
     if isinstance(value, timedelta):
         return "timedelta", (value.days, value.seconds, value.microseconds)
     if cls.__module__ == "numpy" and hasattr(value, "tolist") and value.dtype.kind in "biufU":
-        return "numpy", (value.tolist(), value.dtype.str)
+        is_long = value.dtype.kind == "i" and value.size > 1000  # A sampler's indices. A list would be slow.
+        return "numpy", (torch.from_numpy(value.astype("int64")) if is_long else value.tolist(), value.dtype.str)
     if "<locals>" not in cls.__qualname__:
         name = f"{cls.__module__}:{cls.__qualname__}"
         if isinstance(value, Enum):
@@ -90,45 +120,27 @@ def _take_apart(value: Any) -> tuple[str, Any]:
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return "namedtuple", (name, list(value))
         if dataclasses.is_dataclass(cls) and not isinstance(value, torch.nn.Module):
-            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)}
-            return "dataclass", (name, fields | _plain_ones(getattr(value, "__dict__", {})))
-    if isinstance(value, Mapping) and (cls.__module__ in ("builtins", "collections") or cls is AttributeDict):
-        tag, items, factory = _name_of_dict(value), list(value.items()), getattr(value, "default_factory", None)
-        return tag, (factory.__name__, items) if factory and tag == "defaultdict" else items
+            return "dataclass", (name, {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)})
+    if isinstance(value, Mapping) and cls.__module__ in ("builtins", "collections"):
+        return "dict", list(value.items())
     raise NotPlainError(cls.__name__)
-
-
-def _plain_ones(attributes: dict[str, Any]) -> dict[str, Any]:
-    kept = {}
-    for name, value in attributes.items():
-        with suppress(NotPlainError):
-            to_plain(value)
-            kept[name] = value
-    return kept
-
-
-def with_plain_dicts(plain: Any) -> Any:
-    """What ``to_plain`` made, with the kinds of its dicts forgotten."""
-    if type(plain) in (list, tuple):
-        return type(plain)(map(with_plain_dicts, plain))
-    if type(plain) is not dict:
-        return plain
-    if plain.get(_TAG) in ("ordered", "counter", "attributes", "defaultdict"):
-        pairs = plain["value"][1] if plain[_TAG] == "defaultdict" else plain["value"]
-        if any(type(key) not in _PLAIN for key, _ in pairs):
-            return {_TAG: "dict", "value": with_plain_dicts(pairs)}
-        plain = dict(pairs)
-    return {key: with_plain_dicts(item) for key, item in plain.items()}
 
 
 def from_plain(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(from_plain, value))
-    if type(value) is not dict:
+    if type(value) not in (dict, OrderedDict) or (type(value) is OrderedDict and _TAG not in vars(value)):
         return value
-    if _TAG not in value:
-        return {key: from_plain(item) for key, item in value.items()}
-    return _BUILDERS[value[_TAG]](from_plain(value["value"]))
+    if _TAG in value:
+        built = _BUILDERS[value[_TAG]](from_plain(value["value"]))
+        for name, item in from_plain(value.get(_DERIVED, {})).items():
+            object.__setattr__(built, name, item)
+        return built
+    items = {key: from_plain(item) for key, item in value.items()}
+    if type(value) is dict:
+        return items
+    kind = _DICTS[vars(value)[_TAG]]
+    return kind(items) if kind in (OrderedDict, Counter, AttributeDict) else defaultdict(kind, items)
 
 
 def _loaded_class(name: str, base: type = object) -> Any:
@@ -153,15 +165,11 @@ _BUILDERS: dict[str, Any] = {
     "frozenset": frozenset,
     "bytes": bytes,
     "dict": dict,
-    "ordered": OrderedDict,
-    "counter": lambda items: Counter(dict(items)),
-    "attributes": AttributeDict,
-    "defaultdict": lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
     "path": Path,
     "namespace": lambda items: Namespace(**items),
     "range": lambda parts: range(*parts),
     "timedelta": lambda parts: timedelta(*parts),
-    "numpy": lambda parts: numpy.array(parts[0], parts[1])[()],
+    "numpy": lambda parts: numpy.asarray(parts[0], parts[1])[()],
     "enum": lambda parts: _loaded_class(parts[0], Enum)(parts[1]),
     "namedtuple": lambda parts: tuple.__new__(_loaded_class(parts[0], tuple), parts[1]),
     "dataclass": _dataclass,

@@ -72,8 +72,8 @@ class EarlyStopping(Monitor):
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """A run that had stopped stays so."""
         is_resumed, self._is_resumed = self._is_resumed, False
-        if is_resumed and self._score is not None:
-            self._stop_if_due(trainer, self._score)
+        if is_resumed and self._score is not None and self._stop_if_due(trainer, self._score):
+            trainer.say("That is where the saved run stopped. To train on, give EarlyStopping more room, or drop it.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         in_fit = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.epoch_is_cut_short

@@ -90,7 +90,7 @@ class ModelCheckpoint(Monitor):
         self._seen: dict[str, int] = {}
         """The latest step, validation run and epoch that this has had its turn at."""
         self._saved_at_time = 0.0
-        self._awaits_validation = False
+        self._awaits_validation = self._is_catching_up = False
 
     @property
     def state_key(self) -> str:
@@ -127,21 +127,18 @@ class ModelCheckpoint(Monitor):
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """The checkpoint that a run resumes from may have been written just before this callback's turn."""
-        progress, self._saved_at_time = trainer.progress, time.monotonic()
-        now = {
-            "step": progress.global_step,
-            "validation": progress.validated_at,
-            "epoch": progress.epoch - (not progress.epoch_is_over),
-        }
-        self._seen = now | self._seen
-        hooks = {
-            "step": self.on_train_round_end,
-            "validation": self.on_validation_end,
-            "epoch": self.on_train_epoch_end,
-        }
-        for moment, hook in hooks.items():
-            if self._seen[moment] < now[moment]:
-                hook(trainer, pl_module)
+        progress, seen, self._saved_at_time = trainer.progress, self._seen, time.monotonic()
+        last_ended = progress.epoch if progress.epoch_is_over else progress.epoch - 1
+        self._is_catching_up = True
+        try:
+            if seen.setdefault("step", progress.global_step) < progress.global_step:
+                self.on_train_round_end(trainer, pl_module)
+            if seen.setdefault("validation", progress.validated_at) < progress.validated_at:
+                self.on_validation_end(trainer, pl_module)
+            if seen.setdefault("epoch", last_ended) < last_ended:
+                self.on_train_epoch_end(trainer, pl_module)
+        finally:
+            self._is_catching_up = False
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
         before, step = self._seen.get("step", 0), trainer.global_step
@@ -169,7 +166,8 @@ class ModelCheckpoint(Monitor):
             self._save_if_epoch_is_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        self._seen["epoch"] = trainer.current_epoch - trainer.epoch_is_cut_short
+        if not trainer.epoch_is_cut_short:
+            self._seen["epoch"] = trainer.current_epoch
         if self.acts_at_epoch_end(trainer, self.save_on_train_epoch_end):
             self._save_if_epoch_is_due(trainer)
 
@@ -205,7 +203,8 @@ class ModelCheckpoint(Monitor):
         self._write(trainer, self.best_model_path, outdated)
 
     def _save_if_among_best(self, trainer: Trainer, score: float) -> None:
-        if trainer.epoch_is_cut_short and self.current_score == score:  # It was an earlier model's.
+        is_unvalidated = trainer.epoch_is_cut_short and trainer.progress.validated_at < trainer.progress.total_rounds
+        if is_unvalidated and self.current_score == score and self.save_top_k > 0:  # It is an earlier model's.
             return
         self.current_score = torch.tensor(score, dtype=torch.float64)
         outdated = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else ""
@@ -244,14 +243,25 @@ class ModelCheckpoint(Monitor):
         with_names = self.auto_insert_metric_name or template is None
         stem = os.path.join(self.dirpath or "", fill_in(template or "{epoch}-{step}", values, with_names))
         path, version = stem + self.FILE_EXTENSION, 0
-        while self.enable_version_counter and trainer.is_global_zero and path != replacing and self._is_taken(path):
+        while (
+            self.enable_version_counter
+            and trainer.is_global_zero
+            and path != replacing
+            and self._is_taken(trainer, path)
+        ):
             version += 1
             path = f"{stem}-v{version}{self.FILE_EXTENSION}"
         return trainer.strategy.broadcast(path)
 
-    def _is_taken(self, path: str) -> bool:
+    def _is_taken(self, trainer: Trainer, path: str) -> bool:
         system, inner = file_system(path)
-        return path in self.best_k_models or bool(system.exists(inner))  # The first may still be on its way.
+        if path in self.best_k_models or not system.exists(inner):  # The first may still be on its way.
+            return path in self.best_k_models
+        if not self._is_catching_up or trainer.ckpt_path is None:
+            return True
+        # The run that is resumed may have got as far as to write this very checkpoint.
+        resumed_system, resumed = file_system(trainer.ckpt_path)
+        return not resumed_system.exists(resumed) or system.modified(inner) < resumed_system.modified(resumed)
 
 
 class DefaultCheckpoint(ModelCheckpoint):

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from torchere.callbacks.base import Callback
-from torchere.console import open_console, printable
+from torchere.console import is_notebook, open_console, printable
 from torchere.module import Module
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class _Task:
 
 
 class ProgressBar(Callback):
-    """A live bar in a terminal or a notebook. In a file, a plain line every ``log_interval`` seconds.
+    """A live bar in a terminal, and a live line in a notebook. In a file, a plain line every ``log_interval`` seconds.
 
     Logged values are read from the device only when they are drawn.
     """
@@ -40,6 +40,8 @@ class ProgressBar(Callback):
         self._tasks: list[_Task] = []
         self._console: Any = None
         self._live: Any = None
+        self._open_line = 0
+        """The length of the line that a notebook shows, and that the next one overwrites."""
         self._next_draw = float("inf")
 
     def get_metrics(self, trainer: Trainer, pl_module: Module) -> dict[str, Any]:
@@ -108,7 +110,9 @@ class ProgressBar(Callback):
         if self._console is None:
             self._console = open_console()
             self._next_draw = time.monotonic() + self.log_interval
-            if self._console.is_interactive or self._console.is_jupyter:
+            if is_notebook():
+                self._draw(trainer)
+            elif self._console.is_interactive:
                 from rich.live import Live
 
                 # Drawn from the loop: a drawing thread could hold a lock just as a loader forks its workers.
@@ -122,8 +126,14 @@ class ProgressBar(Callback):
         if self._live:
             self._live.update(_bars(self._tasks, shown), refresh=True)
         elif self._tasks:
-            print(f"{self._tasks[-1].title}  {_status(self._tasks[-1])}  {shown}".rstrip(), flush=True)
-        self._next_draw = time.monotonic() + (self.refresh_interval if self._live else self.log_interval)
+            line = f"{self._tasks[-1].title}  {_status(self._tasks[-1])}  {shown}".rstrip()
+            if is_notebook():
+                print(f"\r{line:{self._open_line}}" if self._open_line else line, end="", flush=True)
+                self._open_line = len(line)
+            else:
+                print(line, flush=True)
+        is_live = self._live or is_notebook()
+        self._next_draw = time.monotonic() + (self.refresh_interval if is_live else self.log_interval)
 
     def _finish(self, trainer: Trainer) -> None:
         if self._tasks:
@@ -133,6 +143,9 @@ class ProgressBar(Callback):
     def _close(self) -> None:
         if self._live:
             self._live.stop()
+        if self._open_line:
+            print(flush=True)
+            self._open_line = 0
         self._tasks, self._console, self._live, self._next_draw = [], None, None, float("inf")
 
 

@@ -13,9 +13,10 @@ from torchere.data import loaders
 from torchere.data.cross_checks import check_same_dataset, warn_if_same_batch
 from torchere.data.dealing import Dealer, Ranks, Tap
 from torchere.data.fetcher import DataFetcher, Profiler
-from torchere.data.generators import shuffling_generators
+from torchere.data.generators import Drawer, shuffling_generators
 from torchere.data.limits import apply_limit, empty_error
 from torchere.data.reader import Reader, Rewind
+from torchere.data.sampler_memory import SamplerMemory
 from torchere.errors import ConfigurationError, warn
 from torchere.seed import workers_are_seeded
 
@@ -51,6 +52,7 @@ class Feed:
 
     def __init__(self, loader: Any, settings: FeedSettings, ranks: Ranks) -> None:
         self.loader = loader
+        self.sampler_memory = SamplerMemory(loader if settings.training else None)
         self.settings = settings
         self.ranks = ranks
         self.indices: Any = None
@@ -183,7 +185,7 @@ class Feed:
             self.length = self.full_length if total is None else max(0, round_off((total - batches) / world_size))
 
     @property
-    def drawers(self) -> list[Any]:
+    def drawers(self) -> list[Drawer]:
         return self._reader.drawers
 
     @property

@@ -2,10 +2,7 @@
 
 import copy
 import dataclasses
-from argparse import Namespace
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,10 +16,8 @@ def children(value: Any) -> dict[Any, Any] | None:
     """What a container holds, by key, index or field name. None for anything else."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, (list, tuple, deque)):
+    if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
-    if isinstance(value, (SimpleNamespace, Namespace)):
-        return dict(vars(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
     return None
@@ -42,7 +37,7 @@ def rebuild(like: Any, items: dict[Any, Any]) -> Any:
         # A hand-made mapping keeps its items in a dict, which a shallow copy would share.
         vars(new).update({name: copy.copy(v) for name, v in vars(like).items() if isinstance(v, dict)})
     for key, item in items.items():
-        if isinstance(new, (MutableMapping, list, deque)):
+        if isinstance(new, (MutableMapping, list)):
             new[key] = item
         else:
             object.__setattr__(new, key, item)  # Serves frozen dataclasses and init=False fields.
@@ -55,7 +50,7 @@ def leaves(value: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
     if items is None:
         yield path, value
         return
-    subscripted = isinstance(value, (Mapping, list, tuple, deque))
+    subscripted = isinstance(value, (Mapping, list, tuple))
     for key, item in items.items():
         yield from leaves(item, f"{path}[{key!r}]" if subscripted else f"{path}.{key}")
 

@@ -2,12 +2,14 @@
 
 import pickle
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
 from torchere.data.loaders import is_indexed
+from torchere.plain_values import NotPlainError, from_plain, to_plain
 from torchere.seed import host_random_state, set_host_random_state
 
 
@@ -27,7 +29,8 @@ class OwnState:
         self._unloaded: Any = None
         # With any other stream the loader does it all again, random draws included.
         self.tracks_workers = has_workers and (is_indexed(source) or is_stateful(data))
-        self.tracks_workers &= getattr(source, "snapshot_every_n_steps", None) == 1
+        is_torchdatas = type(source).__iter__.__module__.startswith("torchdata.") if has_workers else False
+        self.tracks_workers &= is_torchdatas and source.snapshot_every_n_steps == 1
         self._of_workers: dict[int, bytes] = {}
         """Each worker's random state after the latest batch that was read from it."""
         if self.tracks_workers:
@@ -50,7 +53,7 @@ class OwnState:
             self._data.load_state_dict(unloaded)
         if bookmark.get("loader") is not None:
             self._unloaded = self._data.state_dict() if self._is_told_its_epoch else None
-            self._source.load_state_dict(bookmark["loader"])
+            self._source.load_state_dict(from_plain(bookmark["loader"]))
         batches: Iterator[Any] = iter(self._source)
         return batches
 
@@ -67,17 +70,22 @@ class OwnState:
 
     @staticmethod
     def bookmark(mark: tuple[Any, dict[int, bytes]]) -> dict[str, Any]:
-        return {"loader": mark[0], "workers": {worker: pickle.loads(state) for worker, state in mark[1].items()}}
+        state, of_workers = mark
+        with suppress(NotPlainError):  # Then only weights_only=False opens the checkpoint.
+            state = to_plain(state)
+        return {"loader": state, "workers": {worker: pickle.loads(own) for worker, own in of_workers.items()}}
 
     # Between epochs
 
     def carried_over(self) -> Any:
         """What the next epoch depends on, such as the place in an endless stream."""
-        return None if self._data is None or self._is_told_its_epoch else self._data.state_dict()
+        with suppress(NotPlainError):
+            return None if self._data is None or self._is_told_its_epoch else to_plain(self._data.state_dict())
+        return None
 
     def carry_over(self, state: Any) -> None:
         if self._data is not None:
-            self._data.load_state_dict(state)
+            self._data.load_state_dict(from_plain(state))
 
 
 def _collate_and_mark(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, int, bytes]:

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -11,14 +10,15 @@ from torch.utils.data import DataLoader
 from torchere.data import loaders
 from torchere.data.cross_checks import checksum_of
 from torchere.data.dealing import Tap
-from torchere.data.generators import drawers_in, memories_of, shuffling_generators
+from torchere.data.generators import drawers_in, shuffling_generators
 from torchere.data.own_state import OwnState, is_stateful
 from torchere.seed import host_random_state, set_host_random_state
 
 END: Any = object()
 
 Note = tuple[int | None, Any, Any]
-"""A batch's number of samples and its dataset indices, each None if unknown, and what ``bookmark`` needs of it."""
+"""A batch's number of samples and its dataset indices, each None if unknown, and what ``bookmark`` needs of it:
+the loader's own state after it, or else what a replay can be checked against, its indices or the batch itself."""
 
 
 @dataclass
@@ -61,8 +61,8 @@ class Reader:
         self.source: Any = source
         self.own_state = OwnState(source) if keeps_own_state else None
         data, known = getattr(loader, "dataset", loader), shuffling_generators(loader)
-        self.drawers = [*drawers_in(data, *loaders.samplers_of(loader), besides=known), *memories_of(loader)]
-        """All else that the loader's order and noise may depend on."""
+        self.drawers = drawers_in(data, *loaders.samplers_of(loader), besides=known)
+        """The other generators that the loader may draw from."""
         self._can_skip = tap is not None and not self.has_workers and not drawers_in(data, besides=[])
         self._may_start_at_its_end = False
 
@@ -82,8 +82,10 @@ class Reader:
         try:
             index = self._catch_up(batches, rewind) if rewind else 0
             tap, can_tell_more = self.tap, isinstance(self.loader, DataLoader) or self.own_state
-            # The first batch had been read ahead, so it gets the random numbers that it had then.
-            go_on = _borrow_random_state(bookmark["random"]) if "random" in bookmark else None
+            # A batch that had been read ahead gets the random numbers that it had then.
+            own_random_state = host_random_state() if "random" in bookmark else None
+            if own_random_state:
+                set_host_random_state(bookmark["random"])
             while self.limit is None or index < self.limit:
                 if self.draws_early:
                     self._random_before_last_read = host_random_state()
@@ -100,13 +102,16 @@ class Reader:
                 else:
                     self.notes.append((None, None, batch))
                 index += 1
-                if go_on and not self.draws_early:  # Else only once it has been moved too.
-                    go_on = go_on()
+                if own_random_state and not self.draws_early:  # Else only once the batch has been moved too.
+                    set_host_random_state(own_random_state)
+                    own_random_state = None
                 yield batch
                 del batch
-                go_on = go_on and go_on()
-            if go_on:
-                go_on()
+                if own_random_state:
+                    set_host_random_state(own_random_state)
+                    own_random_state = None
+            if own_random_state:
+                set_host_random_state(own_random_state)
             return index == 0
         finally:
             if not getattr(self.source, "persistent_workers", False):
@@ -172,10 +177,3 @@ class Reader:
     def close(self) -> None:
         if self.source is not self.loader:
             loaders.stop_workers(self.source)
-
-
-def _borrow_random_state(state: dict[str, Any]) -> Callable[[], Any]:
-    """Returns the function that gives it back."""
-    own = host_random_state()
-    set_host_random_state(state)
-    return partial(set_host_random_state, own)

@@ -32,7 +32,7 @@ class Root(nn.Module):
         for name, unit in units.items():
             inner_units = (part for part in unit.modules() if part is not unit and hasattr(part, "reshard"))
             inner = {parameter for part in inner_units for parameter in part.parameters()}
-            for path in [path for path, parameter in unit.named_parameters() if parameter not in inner][:1]:
+            if path := next((path for path, parameter in unit.named_parameters() if parameter not in inner), None):
                 unit.register_forward_pre_hook(partial(note, name, path), prepend=True)
 
     def within_step(self, work: Callable[[], T]) -> T:

@@ -29,6 +29,7 @@ _NO_TIMEOUT = timedelta(days=20)  # Still fits gloo's 32 bits of milliseconds.
 _LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 _groups: dict[str, Any] = {}
+_is_abandoned = False
 
 
 def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
@@ -66,11 +67,12 @@ def is_lost_contact(error: BaseException) -> bool:
 
 def abandon() -> None:
     """This rank has failed alone. If its program catches that and goes on, it must not be taken for the others' run."""
-    _groups["abandoned"] = True
+    global _is_abandoned
+    _is_abandoned = True
 
 
 def check_usable() -> None:
-    if "abandoned" in _groups:
+    if _is_abandoned:
         raise LostContact("An earlier run failed on only some ranks, which ends the job. Start it again.")
 
 
@@ -110,7 +112,7 @@ def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
     padding = [0] * (_MAX_NUMBERS - len(numbers))
     message = torch.tensor([*mine, *numbers, *padding], dtype=torch.float64, device="cpu")
     check_usable()
-    trail.begin_meeting(purpose)
+    trail.note(purpose)
     try:
         dist.all_reduce(message, group=_groups["host"])
     except RuntimeError as error:

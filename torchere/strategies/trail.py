@@ -13,7 +13,6 @@ from typing import Any
 PATIENCE = 2.0
 """Seconds at one point after which trails are compared. That costs two messages, and is no verdict by itself."""
 
-is_meeting = False
 _meetings = 0
 _points: deque[tuple[int, str]] = deque([(0, "")], maxlen=256)
 """Since the latest meeting, each with its number."""
@@ -28,20 +27,14 @@ def since_meeting() -> list[str]:
     return [point for _, point in _points]
 
 
-def begin_meeting(purpose: str) -> None:
-    global is_meeting
-    is_meeting = True
-    note(purpose)
-
-
 def end_meeting() -> None:
     """All ranks are here, so their trails begin anew."""
     restart(_meetings + 1)
 
 
 def restart(meetings: int = 0) -> None:
-    global is_meeting, _meetings, _points
-    is_meeting, _meetings, _points = False, meetings, deque([(0, "")], maxlen=_points.maxlen)
+    global _meetings, _points
+    _meetings, _points = meetings, deque([(0, "")], maxlen=_points.maxlen)
 
 
 class Comparison:
@@ -53,17 +46,13 @@ class Comparison:
         self._place: Any = None
         self._since = self._compared_at = time.monotonic()
 
-    @property
-    def stands_still(self) -> bool:
-        return time.monotonic() - self._since > PATIENCE
-
     def find_parting(self) -> str | None:
         """Where this rank and its neighbour went different ways, if they did."""
         meetings, points = _meetings, _points.copy()
         now, place = time.monotonic(), (meetings, points[-1])
         if place != self._place or meetings != _meetings:
             self._place, self._since = place, now
-        if not self.stands_still or now - self._compared_at < PATIENCE:
+        if now - max(self._since, self._compared_at) < PATIENCE:
             return None
         self._compared_at = now
         self._store.set(f"trail_{self._rank}", json.dumps([meetings, list(points)]))

@@ -11,7 +11,7 @@ from torchere.checkpoint_format import check_format
 from torchere.data.nesting import map_tensors
 from torchere.errors import CheckpointError
 from torchere.hyperparameters import identity_of
-from torchere.plain_values import with_plain_dicts
+from torchere.plain_values import without_derived
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer.checkpoints import check_resumable
 from torchere.trainer.state import TRAIN
@@ -92,17 +92,9 @@ def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: s
     differences = []
     if (saved_class := checkpoint.get("model_class")) not in (None, type(run.module).__qualname__):
         differences.append(f"it holds a {saved_class}, not a {type(run.module).__qualname__}")
-    for prefix, now in identity(run).items():
-        stored = checkpoint.get(f"{prefix}hyper_parameters")
-        if prefix and stored is None:
-            continue
-        # A checkpoint without an identity says nothing of what it left out.
-        unknown = {name: now.get(name) for name in checkpoint.get(f"{prefix}hparams_left_out", ())}
-        first = checkpoint.get("loops", {}).get("identity", {}).get(prefix, unknown | dict(stored or {}))
-        first, last, now = (map_tensors(dict(of), Tensor.tolist) for of in (first, first | dict(stored or {}), now))
-        names = [name for name in first | now if not _same(first.get(name), now.get(name))]
-        names = [name for name in names if name not in last or not _same(last[name], now.get(name))]
-        differences += [f"{name} was {first.get(name)!r} and is {now.get(name)!r}" for name in names]
+    for prefix, own in identity(run).items():
+        if not prefix or f"{prefix}hyper_parameters" in checkpoint:
+            differences += _differences(checkpoint, prefix, own)
     if differences:
         raise CheckpointError(
             f"ckpt_path={wanted!r} found {path}, which is another model's: {'; '.join(differences)}. Give each "
@@ -110,9 +102,22 @@ def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: s
         )
 
 
+def _differences(checkpoint: dict[str, Any], prefix: str, own: dict[str, Any]) -> list[str]:
+    """A value fits if the saved run began with it, or had come to it."""
+    stored = dict(checkpoint.get(f"{prefix}hyper_parameters", {}))
+    unknown = {name: own.get(name) for name in checkpoint.get(f"{prefix}hparams_left_out", ())}
+    at_start = checkpoint.get("loops", {}).get("identity", {}).get(prefix, unknown | stored)
+    at_save = at_start | stored
+    return [
+        f"{name} was {at_start.get(name)!r} and is {own.get(name)!r}"
+        for name in at_start | own
+        if not _same(at_start.get(name), own.get(name)) and not _same(at_save.get(name), own.get(name))
+    ]
+
+
 def _same(first: Any, second: Any) -> bool:
-    """NaN differs from itself, and format 1 stored every kind of dict as a plain one."""
-    return bool(first == second) or repr(first) == repr(second) or first == with_plain_dicts(second)
+    first, second = (without_derived(map_tensors(value, Tensor.tolist)) for value in (first, second))
+    return bool(first == second) or repr(first) == repr(second)  # NaN differs from itself.
 
 
 def _best_named_in(run: Run, checkpoint: dict[str, Any], path: str) -> str:

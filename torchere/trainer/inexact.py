@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from torchere.trainer.run import Run
 
 OTHER_BATCHES = (
-    "On the way back to the saved place the train loader gave other batches than before. Unless only their "
-    "augmentation differs, this epoch may repeat some samples and skip others. Let the sampler or stream draw its "
-    "order from a generator of its own, or give the loader a state_dict."
+    "On the way back to the saved place the train loader gave other batches than before. Unless that is only "
+    "augmentation, or a step that changes its batch, this epoch may repeat some samples and skip others. Let the "
+    "sampler or stream draw its order from a generator of its own, or give the loader a state_dict."
 )
 
 

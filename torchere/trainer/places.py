@@ -32,6 +32,7 @@ from torchere.trainer.user_state import (
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
 
+_BETWEEN_EPOCHS = (Phase.NEXT_EPOCH, Phase.START)
 _APPLIED_LATER = {"undo", "gradients"}  # A run with nothing left to train ends as the saved one did.
 
 
@@ -47,6 +48,7 @@ class Places:
         self._trainer = run.trainer
         self._updates = updates
         self._at_epoch_start: dict[str, Any] = {}
+        self._samplers_at_epoch_start: list[Any] = []
         self._lists_at_epoch_start: dict[str, int] = {}
         self._saved: list[dict[str, Any]] = []
         self._to_apply: dict[str, Any] = {}
@@ -84,7 +86,10 @@ class Places:
     def _own_place(self, pending: int) -> dict[str, Any]:
         run, progress = self._run, self._trainer.progress
         is_amid_round = progress.phase == Phase.BATCHES and run.feeds[TRAIN][0].consumed > progress.rounds
-        switches = self._switches_in_training or switches_of(run.module)
+        # Validation, or a hook that saves, may have switched the module for the moment.
+        is_between_rounds = progress.phase == Phase.BATCHES and progress.rounds and self._trainer.metrics.batch is None
+        is_in_no_hook = self._trainer.training and (is_between_rounds or progress.phase in _BETWEEN_EPOCHS)
+        switches = switches_of(run.module) if is_in_no_hook else self._switches_in_training
         return {
             "random": random_state(run),
             "is_exact": not (pending or is_amid_round or run.is_amid_evaluation),
@@ -97,6 +102,8 @@ class Places:
         for feed in self._run.feeds.get(TRAIN, ()):
             if progress.phase != Phase.BATCHES or not feed.consumed:
                 place["carried_over"] = feed.carried_over()
+            memory = feed.sampler_memory
+            place["samplers"] = memory.state(self._samplers_at_epoch_start if self._is_in_epoch else memory.snapshot())
             if self._is_in_epoch:
                 place |= {"at_epoch_start": self._at_epoch_start, "position": feed.position(progress.rounds - pending)}
         return place
@@ -134,14 +141,9 @@ class Places:
         finally:
             self._before_last_hooks = None
 
-    @contextmanager
-    def validating(self) -> Iterator[None]:
-        """Eval mode is no part of the place."""
+    def note_switches(self) -> None:
+        """Call while layers are frozen, and in the modes, as they are for training."""
         self._switches_in_training = switches_of(self._run.module)
-        try:
-            yield
-        finally:
-            self._switches_in_training = {}
 
     # Resuming
 
@@ -175,6 +177,11 @@ class Places:
         """Set the random state that this epoch's order is drawn from, and return the feed to draw it with."""
         trainer, progress = self._trainer, self._trainer.progress
         self._switches_at_start = self._switches_at_start or switches_of(self._run.module)
+        # Rank 0 alone walks a dealt sampler, so its memory serves any number of ranks.
+        is_mine = len(self._saved) == trainer.world_size or (
+            self._saved and self._run.feeds[TRAIN][0].follows_any_layout
+        )
+        samplers = self._mine.get("samplers", []) if is_mine else []
         if self._saved:
             trainer.say(what_is_inexact(self._run, self._mine, len(self._saved)))
             self._apply_the_rest()
@@ -189,8 +196,10 @@ class Places:
         self._has_branched = True
         self._at_epoch_start, self._lists_at_epoch_start = random_state(self._run), list_lengths(self._run.module)
         if self._run.reload_feeds_if_due(progress.epoch):
-            self._at_reload = self._at_epoch_start["accelerator"]
+            self._at_reload, samplers = self._at_epoch_start["accelerator"], []
         feed = self._run.feeds[TRAIN][0]
+        feed.sampler_memory.restore(samplers)
+        self._samplers_at_epoch_start = feed.sampler_memory.snapshot()
         feed.leave_out(0)
         return feed
 
@@ -232,6 +241,7 @@ class Places:
         trainer, mine = self._trainer, self._mine
         trainer.metrics.set_latest(mine["metrics"])
         set_switches(self._run.module, mine.get("switches", {}))
+        self.note_switches()
         inherited = self._saved[trainer.global_rank :: trainer.world_size]
         collected = [place.get("collected", {}) for place in inherited]
         set_collected_outputs(self._run.module, collected, trainer.strategy.root_device)

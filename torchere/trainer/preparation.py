@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from torchere.callbacks import Callback
-from torchere.data.nesting import children
 from torchere.errors import warn
 from torchere.hooks import DataHooks, overrides
 from torchere.hyperparameters import storable
@@ -43,8 +42,9 @@ def prepare(run: Run) -> None:
 
 def modules_of(callbacks: Iterable[Callback]) -> list[nn.Module]:
     """Those that the callbacks hold, torchmetrics objects for one."""
-    attributes = (value for callback in callbacks for value in vars(callback).values())
-    held = (item for value in attributes for item in (value, *(children(value) or {}).values()))
+    held: list[Any] = []
+    for value in (value for callback in callbacks for value in vars(callback).values()):
+        held += value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
     return [item for item in held if isinstance(item, nn.Module)]
 
 

@@ -80,11 +80,13 @@ class TrainingLoop:
             feed.set_epoch(progress.epoch)
             with repeating_epoch_start(self.trainer) if self.places.is_resuming else nullcontext():
                 self.hooks.epoch_start()
+            self.places.note_switches()
         if self.places.is_resuming:
             self.places.return_to_saved(feed, self._validate_if_due)
         if progress.phase == Phase.BATCHES and self._rounds(feed):
             if progress.stepped_in_epoch:
                 schedulers.step("epoch", progress.epoch + 1, plateau=False)
+            self.places.note_switches()
             progress.phase = Phase.VALIDATION
         if progress.phase == Phase.VALIDATION:
             self._validate_if_due()
@@ -228,11 +230,11 @@ class TrainingLoop:
     def _validate(self) -> None:
         before = None if self.updates.pending else BeforeValidation(self.run)
         self.progress.validated_at = self.progress.total_rounds
+        self.places.note_switches()
         if before:
             self.run.hooks.before_validation()
         try:
-            with self.places.validating():
-                evaluate(self.run, VALIDATE, before)
+            evaluate(self.run, VALIDATE, before)
         except Interrupted:
             assert before is not None
             before.go_back()

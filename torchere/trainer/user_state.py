@@ -86,8 +86,10 @@ def list_lengths(module: Module) -> dict[str, int]:
 def collected_outputs(module: Module, lengths_at_start: dict[str, int]) -> dict[str, Any]:
     """The module's lists that were empty as the epoch began, which ``on_train_epoch_end`` is likely to read."""
     collected = {}
+    read_by_hook = getattr(getattr(module.on_train_epoch_end, "__code__", None), "co_names", ())
     for name, length in list_lengths(module).items():
-        if length and not lengths_at_start.get(name):
+        may_be_a_cache = name.startswith("_") and name not in read_by_hook
+        if length and not lengths_at_start.get(name) and not may_be_a_cache:
             items = getattr(module, name)
             with suppress(NotPlainError):
                 plain = to_plain(map_tensors(items, lambda tensor: tensor.detach().to("cpu", copy=True)))

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,10 +21,8 @@ POLL = 0.2
 GRACE = 2.0
 """Seconds that a rank gets to end by itself."""
 
-_ALONE = "Its on_exception hooks then waited for the other ranks, as trainer.save_checkpoint() does, and were ended."
-
-_being_handled: list[BaseException] = []
-"""This rank's exception, while the user's hooks are told of it."""
+_being_handled: list[str] = []
+"""The report of this rank's exception, on its way to the store while the user's hooks are told of it."""
 
 
 def exit_now(code: int = 1) -> NoReturn:
@@ -77,7 +76,11 @@ def ending_together() -> Iterator[None]:
 
 def note_failure(error: BaseException) -> None:
     """The hooks that come next may wait for ranks that know nothing of it."""
-    _being_handled[:] = [] if process_group.is_lost_contact(error) else [error]
+    if dist.is_initialized() and not process_group.is_lost_contact(error):
+        _being_handled.append(
+            f"Rank {dist.get_rank()} failed, so all ranks are stopping.\n{''.join(traceback.format_exception(error))}"
+            "Its on_exception hooks then waited for the other ranks, as trainer.save_checkpoint() does, and were ended."
+        )
 
 
 @contextmanager
@@ -98,19 +101,14 @@ def _watched(store: Any, has_parent: bool) -> Iterator[None]:
 
 def _watch(store: Any, rank: int, world_size: int, finished: threading.Event, has_parent: bool) -> None:
     trails = trail.Comparison(store, rank, world_size)
-    has_reported = False
     try:
         while not store.check(["alarm"]):
             if finished.wait(POLL):
                 return
-            parting = trails.find_parting()
-            for failure in _being_handled[:]:
-                has_reported = has_reported or store.add("being handled", 1) > 0
-                waits = parting or (trails.stands_still and trail.is_meeting)
-                if waits and store.add("being handled", 0) < world_size:
-                    _raise_alarm(store, rank, failure, _ALONE)
-            if parting and store.add("being handled", 0) in (0, world_size):  # Else it is only a consequence.
-                _raise_alarm(store, rank, None, parting)
+            while _being_handled:
+                store.set("cause", _being_handled.pop())
+            if parting := trails.find_parting():  # After a failure, that is only the consequence.
+                _raise_alarm(store, store.get("cause").decode() if store.check(["cause"]) else parting)
     except RuntimeError:  # The store went with rank 0, which under a parent may just have finished first.
         if has_parent:
             return
@@ -118,18 +116,10 @@ def _watch(store: Any, rank: int, world_size: int, finished: threading.Event, ha
         exit_now()
 
 
-def _raise_alarm(store: Any, rank: int, failure: BaseException | None, reason: str) -> None:
+def _raise_alarm(store: Any, reason: str) -> None:
     if store.add("failed", 1) == 1:
-        if failure is not None:
-            _show(rank, failure)
         print(reason, file=sys.stderr)
         store.set("alarm", "")
-
-
-def _show(rank: int, error: BaseException) -> None:
-    if not isinstance(error, KeyboardInterrupt):
-        print(f"Rank {rank} failed, so all ranks are stopping.", file=sys.stderr)
-        sys.excepthook(type(error), error, error.__traceback__)
 
 
 def _settle(store: Any, rank: int, error: BaseException) -> None:
@@ -144,7 +134,9 @@ def _settle(store: Any, rank: int, error: BaseException) -> None:
         while not (all_failed := store.add("failed", 0) == dist.get_world_size()) and time.monotonic() < deadline:
             time.sleep(POLL / 10)
         if is_first and not all_failed:
-            _show(rank, error)
+            if not isinstance(error, KeyboardInterrupt):
+                print(f"Rank {rank} failed, so all ranks are stopping.", file=sys.stderr)
+                sys.excepthook(type(error), error, error.__traceback__)
             store.set("alarm", "")
             time.sleep(2 * POLL)  # If this rank serves the store, let the others read it.
         all_failed = all_failed and (is_first or not store.check(["alarm"]))  # The first may have given up waiting.
