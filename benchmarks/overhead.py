@@ -99,8 +99,9 @@ def measure_on_each_rank(steps: int, rounds: int) -> None:
 
 def import_time(quick: bool) -> Iterator[Row]:
     def after_torch(name: str) -> float:
-        imports = f"a = now(); import torch; b = now(); import {name}"
-        program = f"from time import perf_counter as now; {imports}; print((now() - b) / (b - a))"
+        # A full collection, most of it torch's objects, is nearly due. Whoever imports next would get it by chance.
+        imports = f"a = now(); import torch; b = now(); gc.collect(); c = now(); import {name}"
+        program = f"import gc; from time import perf_counter as now; {imports}; print((now() - c) / (b - a))"
         return float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
 
     compileall.compile_dir(Path(pl.__file__).parent, quiet=1)  # As installing does.

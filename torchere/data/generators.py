@@ -10,8 +10,6 @@ import torch
 
 from torchere.data.loaders import samplers_of
 
-GENERATORS = (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
-
 _DEPTH = 6  # Enough for a subset of a dataset with a list of transforms.
 _WIDTH = 64  # A longer container holds data.
 
@@ -20,6 +18,10 @@ def shuffling_generators(loader: Any) -> list[torch.Generator]:
     """Those that torch's own classes take as ``generator``."""
     candidates = [getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader))]
     return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+
+
+def is_generator(value: Any) -> bool:
+    return type(value) in (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
 
 
 class Drawer:
@@ -57,7 +59,7 @@ def _search(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     if id(value) in seen or isinstance(value, (type, ModuleType, FunctionType, torch.nn.Module)):
         return
     seen.add(id(value))
-    if type(value) in GENERATORS:
+    if is_generator(value):
         yield value
     elif depth:
         is_container = type(value) in (list, tuple, dict)

@@ -67,10 +67,13 @@ class Reader:
         self._may_start_at_its_end = False
 
     def __iter__(self) -> Iterator[Any]:
-        random_state = host_random_state() if self._may_start_at_its_end else None
-        self._may_start_at_its_end = False
+        may_start_at_its_end, self._may_start_at_its_end = self._may_start_at_its_end, False
+        return self._one_pass_or_the_next() if may_start_at_its_end else self._one_pass()
+
+    def _one_pass_or_the_next(self) -> Iterator[Any]:
+        random_state = host_random_state()
         is_empty = yield from self._one_pass()
-        if is_empty and random_state:
+        if is_empty:
             set_host_random_state(random_state)
             yield from self._one_pass()
 

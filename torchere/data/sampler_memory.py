@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from torchere.data.generators import GENERATORS
+from torchere.data.generators import is_generator
 from torchere.data.loaders import samplers_of
 from torchere.plain_values import NotPlainError, from_plain, to_plain
 
@@ -56,8 +56,8 @@ class _Opaque:
     """Stands for an attribute that is not kept, to tell whether it has been replaced or resized."""
 
     def __init__(self, value: Any) -> None:
-        is_generator = type(value) in GENERATORS  # These are saved by themselves.
-        self.mark = None if is_generator else (id(value), len(value) if type(value) in (list, dict, set) else None)
+        size = len(value) if type(value) in (list, dict, set) else None
+        self.mark = None if is_generator(value) else (id(value), size)  # A generator is saved by itself.
 
 
 def _is_kept(value: Any) -> bool:

@@ -84,7 +84,10 @@ class AutomaticUpdates(Updates):
         if not self.pending:
             self._begin_window(index)
         if not self._is_settled:
-            self._agree_on_unit(weight)
+            unit = weight if self.world_size == 1 else self.strategy.agree([weight])[0] / self.world_size
+            if 0 < self._unit < unit:
+                self.accelerator.scale_gradients(self.optimizer, self._unit / unit)
+            self._unit = unit if unit > self._unit else self._unit
 
         if loss is not None and weight:
             if self._keeps_loss:
@@ -137,13 +140,6 @@ class AutomaticUpdates(Updates):
         # Ranks must share a unit, so they keep one from earlier updates. A single process is free to choose anew.
         self._unit = 1.0 if not self._by_weight else self.trainer.progress.unit_weight if self.world_size > 1 else 0.0
         self._is_settled = self._unit > 0
-
-    def _agree_on_unit(self, weight: float) -> None:
-        unit = weight if self.world_size == 1 else self.strategy.agree([weight])[0] / self.world_size
-        if unit > self._unit:
-            if self._unit:
-                self.accelerator.scale_gradients(self.optimizer, self._unit / unit)
-            self._unit = unit
 
     def _update(self) -> None:
         progress = self.trainer.progress
