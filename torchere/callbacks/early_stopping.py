@@ -51,7 +51,6 @@ class EarlyStopping(Monitor):
         self.wait_count = 0
         self.stopped_epoch = 0
         self._score: float | None = None
-        self._is_resumed = False
 
     @property
     def state_key(self) -> str:
@@ -66,13 +65,9 @@ class EarlyStopping(Monitor):
         vars(self).update({name: state_dict[name] for name in ("wait_count", "stopped_epoch", "best_score")})
         self._score = state_dict.get("score")
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        self._is_resumed = True
-
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """A run that had stopped stays so."""
-        is_resumed, self._is_resumed = self._is_resumed, False
-        if is_resumed and self._score is not None and self._stop_if_due(trainer, self._score):
+        if trainer.ckpt_path and self._score is not None and self._stop_if_due(trainer, self._score):
             trainer.say("That is where the saved run stopped. To train on, give EarlyStopping more room, or drop it.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:

@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from torchere.data.loaders import samplers_of
+from torchere.plain_values import from_plain, to_plain
 
 _DEPTH = 6  # Enough for a subset of a dataset with a list of transforms.
 _WIDTH = 64  # A longer container holds data.
@@ -34,9 +35,9 @@ class Drawer:
     def get_state(self) -> tuple[str, Any]:
         generator = self._generator
         if isinstance(generator, numpy.random.Generator):
-            return self._kind, _with_lists(generator.bit_generator.state)
+            return self._kind, to_plain(generator.bit_generator.state)
         if isinstance(generator, numpy.random.RandomState):
-            return self._kind, _with_lists(generator.get_state(legacy=False))
+            return self._kind, to_plain(generator.get_state(legacy=False))
         return self._kind, generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
     def set_state(self, saved: tuple[str, Any]) -> None:
@@ -44,9 +45,9 @@ class Drawer:
         if kind != self._kind:  # The program has changed since.
             return
         if isinstance(generator, numpy.random.Generator):
-            generator.bit_generator.state = state
+            generator.bit_generator.state = from_plain(state)
         else:
-            (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+            (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(from_plain(state))
 
 
 def drawers_in(*owners: Any, besides: list[torch.Generator]) -> list[Drawer]:
@@ -67,9 +68,3 @@ def _search(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
         if not is_container or len(parts) <= _WIDTH:
             for part in list(parts.values()) if hasattr(parts, "values") else parts:
                 yield from _search(part, depth - 1, seen)
-
-
-def _with_lists(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _with_lists(item) for key, item in state.items()}
-    return state.tolist() if isinstance(state, numpy.ndarray) else state

@@ -49,7 +49,7 @@ class OwnState:
         unloaded, self._unloaded = self._unloaded, None
         self._of_workers.clear()
         self._of_workers.update({worker: pickle.dumps(s) for worker, s in bookmark.get("workers", {}).items()})
-        if self._is_told_its_epoch and unloaded is not None:
+        if unloaded is not None:
             self._data.load_state_dict(unloaded)
         if bookmark.get("loader") is not None:
             self._unloaded = self._data.state_dict() if self._is_told_its_epoch else None

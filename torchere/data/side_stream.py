@@ -86,10 +86,13 @@ def _on_gpu(value: Any, device: torch.device, seen: set[int]) -> Iterator[Tensor
             yield from _dense_parts(value)
     elif id(value) not in seen and not isinstance(value, (str, int, float, type)):
         seen.add(id(value))
-        slots = (slot for cls in type(value).__mro__ for slot in getattr(cls, "__slots__", ()))
-        attributes = {**getattr(value, "__dict__", {})} | {slot: getattr(value, slot, None) for slot in slots}
-        for item in (children(value) or attributes).values():
+        for item in (children(value) or _attributes(value)).values():
             yield from _on_gpu(item, device, seen)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = (slot for cls in type(value).__mro__ for slot in getattr(cls, "__slots__", ()))
+    return {**getattr(value, "__dict__", {})} | {slot: getattr(value, slot, None) for slot in slots}
 
 
 def _dense_parts(tensor: Any) -> list[Tensor]:

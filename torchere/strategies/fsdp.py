@@ -20,7 +20,7 @@ from torchere.strategies.base import SHARDED_ROOT, Backward, Step
 from torchere.strategies.distributed import RAGGED_COLLECTIVE, DistributedStrategy
 from torchere.strategies.fsdp_root import Root
 from torchere.strategies.fsdp_units import Policy, chosen_by, units_of
-from torchere.strategies.graphs import fingerprint, is_unanimous, leaves_of
+from torchere.strategies.graphs import agree_and_compare, leaves_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -141,9 +141,8 @@ class FSDPStrategy(DistributedStrategy):
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
         shapes = [] if loss is None else [leaf.shape for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
-        mine = fingerprint((shapes, trail.since_meeting()))
-        *sums, checksums, squares = self.agree([*votes, *mine])
-        if not is_unanimous(mine, (checksums, squares), self.world_size):
+        sums, all_alike = agree_and_compare(self.agree, self.world_size, votes, (shapes, trail.since_meeting()))
+        if not all_alike:
             raise RankError(
                 f"The ranks' losses depend on different parameters, which strategy={self.strategy_name!r} cannot "
                 'average. Use each in every step, or use strategy="ddp_sharded".'

@@ -1,7 +1,7 @@
 """What a backward pass is going to reach."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,3 +29,12 @@ def fingerprint(value: Any) -> tuple[int, int]:
 def is_unanimous(mine: Sequence[float], sums: Sequence[float], world_size: int) -> bool:
     """Summed over W ranks, both parts of a fingerprint are W times a rank's own only if all had the same."""
     return list(sums) == [part * world_size for part in mine]
+
+
+def agree_and_compare(
+    agree: Callable[[Sequence[float]], Sequence[float]], world_size: int, numbers: Sequence[float], value: Any
+) -> tuple[Sequence[float], bool]:
+    """In one call of ``agree``: the numbers' sums, and whether all ranks have the same ``value``."""
+    mine = fingerprint(value)
+    *sums, checksums, squares = agree([*numbers, *mine])
+    return sums, is_unanimous(mine, (checksums, squares), world_size)

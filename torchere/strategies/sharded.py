@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torchere.errors import ConfigurationError
 from torchere.strategies import collectives
 from torchere.strategies.base import Backward
-from torchere.strategies.graphs import fingerprint, is_unanimous, leaves_of
+from torchere.strategies.graphs import agree_and_compare, leaves_of
 from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
 
 _GRADIENTS_UNDER_WAY = 6
@@ -84,9 +84,7 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
             )
         trained = {parameter: index for index, parameter in enumerate(self._parameters) if parameter.requires_grad}
         order = [] if loss is None else [trained[leaf] for leaf in leaves_of(loss) if leaf in trained]
-        mine = fingerprint(order)
-        *sums, checksums, squares = self.agree([*votes, *mine])
-        all_alike = is_unanimous(mine, (checksums, squares), self.world_size)
+        sums, all_alike = agree_and_compare(self.agree, self.world_size, votes, order)
         if loss is not None and all_alike and len(order) == len(trained):
             backward(self._wrapper(loss))
         else:

@@ -43,7 +43,7 @@ def collect(run: Run, weights_only: bool) -> dict[str, Any]:
             "optimizer_states": [strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
             "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
         }
-        if run.identity and any(run.identity.values()):
+        if any(run.identity.values()):
             record = record | {"identity": run.identity}
         checkpoint |= _without_numpy(states | {"loops": record})
         if precision_state := trainer.precision_plugin.state_dict():
@@ -86,10 +86,15 @@ def save(run: Run, path: Location, weights_only: bool, storage_options: Any) -> 
 def save_alone(run: Run, path: Location, weights_only: bool, storage_options: Any) -> None:
     trainer = run.trainer
     system, inner = file_system(path, storage_options)
-    if system.exists(inner) and set(non_finite_weights(run.module)) - set(trainer.infinite_from_the_start):
+    if system.exists(inner) and spoilt_weights(run):
         raise CheckpointError(f"The weights are no longer finite, so {path} is kept as it is.")
     trainer.strategy.save_checkpoint(collect(run, weights_only), os.fspath(path), storage_options)
     trainer.strategy.checkpoint_io.teardown()
+
+
+def spoilt_weights(run: Run) -> set[str]:
+    """Those of this rank that training has made NaN or infinite."""
+    return set(non_finite_weights(run.module)) - set(run.trainer.infinite_from_the_start)
 
 
 def non_finite_weights(module: nn.Module) -> list[str]:

@@ -92,7 +92,7 @@ def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: s
     differences = []
     if (saved_class := checkpoint.get("model_class")) not in (None, type(run.module).__qualname__):
         differences.append(f"it holds a {saved_class}, not a {type(run.module).__qualname__}")
-    for prefix, own in identity(run).items():
+    for prefix, own in run.identity.items():
         if not prefix or f"{prefix}hyper_parameters" in checkpoint:
             differences += _differences(checkpoint, prefix, own)
     if differences:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from torchere.data.feeds import NO_BATCH
 from torchere.errors import RankError
-from torchere.strategies.graphs import fingerprint, is_unanimous
+from torchere.strategies.graphs import agree_and_compare
 from torchere.trainer.ragged import RaggedRound, leaving_no_trace
 from torchere.trainer.updates import Updates
 
@@ -59,9 +59,9 @@ class ManualUpdates(Updates):
         """The numbers' sums, if all ranks are at this point of their step."""
         if self.world_size == 1:
             return numbers
-        mine = fingerprint((point, self.trainer.progress.global_step))
-        checksums, squares, *sums = self.strategy.agree([*mine, *numbers, *[0] * (3 - len(numbers))])
-        if not is_unanimous(mine, (checksums, squares), self.world_size):
+        padded, place = [*numbers, *[0] * (3 - len(numbers))], (point, self.trainer.progress.global_step)
+        sums, all_alike = agree_and_compare(self.strategy.agree, self.world_size, padded, place)
+        if not all_alike:
             raise RankError(
                 "With manual optimisation all ranks must make the same calls of manual_backward and optimizer.step, "
                 "but in this round they did not. To skip a batch, multiply its loss by 0, or decide for all with "

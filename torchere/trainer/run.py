@@ -70,7 +70,7 @@ class Run:
         self.is_alone = False
         """Whether user code is running in a round that other ranks sit out."""
         self.is_amid_evaluation = False
-        self.identity: dict[str, Any] | None = None
+        self.identity: dict[str, Any] = {}
         """The hyperparameters before training could change them."""
         self.restored_attributes: set[str] = set()
         """Those that the module's ``on_load_checkpoint`` set."""

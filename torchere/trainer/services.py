@@ -51,7 +51,7 @@ class TrainerServices(TrainerViews):
 
     def weights_are_fit_to_save(self) -> bool:
         """False, with a warning, if training has made any weight NaN or infinite."""
-        mine = set(checkpoints.non_finite_weights(self.lightning_module)) - set(self.infinite_from_the_start)
+        mine = checkpoints.spoilt_weights(self.run)
         names = sorted(set().union(*self.strategy.gather_objects(mine, "checking the weights")))
         if names and self.is_global_zero:
             warn(
