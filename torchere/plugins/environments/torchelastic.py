@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from itertools import count
 
 import torch.distributed as dist
 
@@ -43,5 +44,27 @@ class TorchElasticEnvironment(ClusterEnvironment):
 
     def create_store(self, timeout: timedelta) -> dist.Store:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-        # The agent's store outlives a restart, and still holds the addresses of the ranks that died.
-        return dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        return without_stale_keys(store, self.global_rank(), self.world_size(), timeout)
+
+
+def without_stale_keys(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
+    """A part of ``store`` that no earlier start of the job has written to. All ranks call this together.
+
+    torchrun's store outlives a restart, and still holds the addresses of the ranks that died. Its count of restarts
+    differs from node to node, so the ranks number their attempts themselves. They wait in the first attempt that has
+    no outcome. Rank 0 rejects that one, since dead ranks may have been counted in it, and accepts the next.
+    """
+    attempts = (dist.PrefixStore(f"torchere/attempt_{number}", store) for number in count())
+    undecided = (attempt for attempt in attempts if not attempt.check(["outcome"]))
+    if rank == 0:
+        next(undecided).set("outcome", "rejected")
+    while True:
+        attempt = next(undecided)
+        if attempt.add("ranks", 1) == world_size:
+            attempt.set("complete", "")
+        if rank == 0:
+            attempt.wait(["complete"], timeout)
+            attempt.set("outcome", "accepted")
+        attempt.wait(["outcome"], timeout)
+        if attempt.get("outcome") == b"accepted":
+            return attempt
