@@ -5,12 +5,13 @@ on the CPU, so that agreeing on a number never waits for a GPU.
 """
 
 import atexit
+import faulthandler
 import os
-import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,38 +20,98 @@ import torch.distributed as dist
 
 from torchere.errors import ConfigurationError, LostContact, RankError
 from torchere.plugins.environments import ClusterEnvironment
-from torchere.strategies import trail
+from torchere.plugins.environments.torchelastic import without_stale_keys
+from torchere.strategies import gloo_interface, trail
 from torchere.strategies.graphs import fingerprint, is_unanimous
 
 T = TypeVar("T")
 
 _MAX_NUMBERS = 6
 _NO_TIMEOUT = timedelta(days=20)  # Still fits gloo's 32 bits of milliseconds.
+_SECONDS_TO_LEAVE = 4  # After a failure. With the time to notice it, all ranks are gone within 10 s.
 _LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 _groups: dict[str, Any] = {}
+_interface: str | None = None
+"""The network interface of our gloo groups, unless the user has chosen one. None leaves the choice to gloo."""
 _is_abandoned = False
+_has_failed = False
 
 
 def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
     """Start the default group, or adopt the one that exists."""
+    try:
+        if dist.is_initialized():
+            _adopt(environment, timeout)
+        else:
+            _start(environment, backend, timeout)
+    except BaseException:
+        record_outcome(failed=True)
+        raise
+
+
+def _start(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
+    global _interface
     rank, world_size = environment.global_rank(), environment.world_size()
-    starts_group = not dist.is_initialized()
-    if starts_group:
-        store = environment.create_store(timeout)
+    store = environment.create_store(timeout)
+    _interface = gloo_interface.choose(store, environment.main_address, world_size, timeout)
+    with _connecting(backend):
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-    elif (dist.get_rank(), dist.get_world_size()) != (rank, world_size):
+    atexit.register(_leave_at_exit)
+    _open_host_group(timeout)
+    _share_threads()
+
+
+def _adopt(environment: ClusterEnvironment, timeout: timedelta) -> None:
+    global _interface
+    rank, world_size = environment.global_rank(), environment.world_size()
+    if (dist.get_rank(), dist.get_world_size()) != (rank, world_size):
         raise ConfigurationError(
             f"This process is already rank {dist.get_rank()} of {dist.get_world_size()}, and stays so until it "
             f"exits, but this Trainer would make it rank {rank} of {world_size}. Use the same devices and "
             "num_nodes in every Trainer of a program."
         )
     if _groups.get("default") is not dist.group.WORLD:
-        _groups.clear()
-        _groups.update(default=dist.group.WORLD, host=dist.new_group(backend="gloo", timeout=timeout))
-    if starts_group:
-        _share_threads()
-        atexit.register(_leave_at_exit)
+        _interface = _interface_of_adopted_group(timeout)
+        _open_host_group(timeout)
+
+
+def _interface_of_adopted_group(timeout: timedelta) -> str | None:
+    """For a group that the program made, only the store tells where rank 0 is, and one kept in a file does not."""
+    store = server = dist.distributed_c10d._get_default_store()
+    while isinstance(server, dist.PrefixStore):
+        server = server.underlying_store
+    if not isinstance(server, dist.TCPStore):
+        return None
+    store = without_stale_keys(store, dist.get_rank(), dist.get_world_size(), timeout)
+    return gloo_interface.choose(store, server.host, dist.get_world_size(), timeout)
+
+
+def _open_host_group(timeout: timedelta) -> None:
+    _groups.clear()
+    _groups.update(default=dist.group.WORLD, host=_new_group("gloo", timeout))
+
+
+def _new_group(backend: str, timeout: timedelta) -> Any:
+    with _connecting(backend):
+        return dist.new_group(backend=backend, timeout=timeout)
+
+
+@contextmanager
+def _connecting(backend: str) -> Iterator[None]:
+    """Wraps the making of a group: gloo uses the chosen interface, and its failure says how to choose another."""
+    with gloo_interface.using(_interface) as choice:
+        try:
+            yield
+        except RuntimeError as error:
+            if "gloo" not in backend.lower():
+                raise
+            kind = LostContact if is_lost_contact(error) else RankError
+            raise kind(
+                f"This rank could not connect to the others through gloo. {choice}. If all ranks are running, set "
+                f"{gloo_interface.VARIABLE} on each host to an interface that the other hosts can reach, as listed "
+                f"by `ip address`. The cause: {error}"
+            ) from error
 
 
 def has_joined() -> bool:
@@ -76,19 +137,45 @@ def check_usable() -> None:
         raise LostContact("An earlier run failed on only some ranks, which ends the job. Start it again.")
 
 
+def record_outcome(failed: bool) -> None:
+    """Whether the latest run failed on this rank, or ended well on all. That decides how long `leave` may take."""
+    global _has_failed
+    _has_failed = failed
+
+
 def leave() -> None:
-    """Close this rank's connections, so that no other rank waits for it."""
-    _groups.update(dict.fromkeys(_groups))
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    """Close this rank's connections, so that no other rank waits for it.
+
+    NCCL first waits for every collective under way, which is for ever if a rank is missing. So after a failure,
+    the process exits with code 1 if this takes too long.
+    """
+    with _exiting_after(_SECONDS_TO_LEAVE) if _has_failed else nullcontext():
+        _groups.update(dict.fromkeys(_groups))
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+@contextmanager
+def _exiting_after(seconds: float) -> Iterator[None]:
+    """If the block takes longer, show where it is stuck and end the process.
+
+    Unlike a Python thread, faulthandler's timer needs no GIL, and can be started while Python shuts down.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
+            stream.flush()
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)  # sys.stderr may have no file descriptor.
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _leave_at_exit() -> None:
     """A gloo thread that still holds a tensor when Python shuts down aborts the process."""
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(4 if hasattr(sys, "last_value") else 0)  # After a failure, NCCL may wait for ever for the others.
+    if hasattr(sys, "last_value"):  # The program ends on an uncaught exception, perhaps from outside any run.
+        record_outcome(failed=True)
     leave()
-    signal.alarm(0)
     time.sleep(0.05)  # For the threads of a group that something else keeps alive.
 
 
@@ -164,12 +251,12 @@ def sharding_mesh(device: torch.device, backend: str, timeout: timedelta) -> Any
     """A group of its own for sharded tensors, which also serves those that are offloaded to the host."""
     if (key := f"shards on {device.type}") not in _groups:
         backends = backend if backend == "gloo" or ":" in backend else f"cpu:gloo,{device.type}:{backend}"
-        _groups[key] = dist.DeviceMesh.from_group(dist.new_group(backend=backends, timeout=timeout), device.type)
+        _groups[key] = dist.DeviceMesh.from_group(_new_group(backends, timeout), device.type)
     return _groups[key]
 
 
 def patient_group() -> Any:
     """A group without the usual timeout. All ranks must ask for it before any starts its long task."""
     if "patient" not in _groups:
-        _groups["patient"] = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        _groups["patient"] = _new_group("gloo", _NO_TIMEOUT)
     return _groups["patient"]

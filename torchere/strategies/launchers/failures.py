@@ -58,17 +58,20 @@ def ending_together() -> Iterator[None]:
     """
     has_parent = PARENT_PID in os.environ and multiprocessing.parent_process() is not None
     rank = dist.get_rank()
+    process_group.record_outcome(failed=True)  # The store's next call raises if rank 0 is gone.
     shared = dist.distributed_c10d._get_default_store()
     run = shared.add(f"torchere/runs_of_rank_{rank}", 1)
     store: Any = dist.PrefixStore(f"torchere/run_{run}", shared)
     try:
         with _watched(store, has_parent):
             yield
-            if not has_parent:
-                process_group.meet("the end of the run")
+            process_group.meet("the end of the run")  # So a run that succeeds here has succeeded on all ranks.
+        process_group.record_outcome(failed=False)
     except Preempted:
+        process_group.record_outcome(failed=False)
         raise
     except BaseException as error:
+        process_group.record_outcome(failed=True)  # Again, since a hook may have made a run of its own.
         if not has_parent:  # Else that waits for its ranks, and does this for them.
             _settle(store, rank, error)
         raise

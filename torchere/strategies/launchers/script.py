@@ -69,8 +69,8 @@ class _Supervisor:
             exit_now()
 
     def _at_exit(self) -> None:
+        process_group.leave()  # Outside the lock, so that a child's failure still ends this process if it hangs here.
         with self._ending:
-            process_group.leave()
             # After an uncaught exception here, the others get just enough time to print theirs.
             deadline = time.monotonic() + (GRACE if hasattr(sys, "last_value") else float("inf"))
             while self._any_running() and time.monotonic() < deadline:
