@@ -1,4 +1,4 @@
-"""Real launchers for tests, and a throw-away Slurm of two nodes in a network namespace of its own."""
+"""Real launchers for tests, a throw-away Slurm of two nodes, and two hosts, all in namespaces of their own."""
 
 import os
 import secrets
@@ -46,6 +46,11 @@ def require_programs(package, *names):
     require(all(map(shutil.which, names)), f"needs {', '.join(names)} (Debian: {package})")
 
 
+def require_namespaces(*kinds):
+    can_isolate = os.geteuid() == 0 and subprocess.run(["unshare", *kinds, "true"]).returncode == 0
+    require(can_isolate, f"needs root and `unshare {' '.join(kinds)}`")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -76,8 +81,7 @@ class Slurm:
 @contextmanager
 def two_node_slurm():
     require_programs("slurm-wlm munge iproute2", "slurmctld", "slurmd", "srun", "munged", "ip")
-    can_isolate = os.geteuid() == 0 and subprocess.run(["unshare", "--net", "true"]).returncode == 0
-    require(can_isolate, "a Slurm of our own needs root and a network namespace")
+    require_namespaces("--net")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
         folder.chmod(0o755)
@@ -104,3 +108,43 @@ def two_node_slurm():
         finally:  # Jobs first, or their step daemons would linger.
             slurm.ask("scancel", "--partition=all")
             controller.wait_until(slurm.is_idle)
+
+
+class Host:
+    """``host("ip", ...)`` is that command as it must be run on this host, where no interface is chosen for gloo."""
+
+    def __init__(self, pid):
+        self.pid = pid
+
+    def __call__(self, *command):
+        enter = ("nsenter", f"--target={self.pid}", "--net", "--uts", "--mount", f"--wd={Path.cwd()}")
+        return (*enter, "env", "-u", "GLOO_SOCKET_IFNAME", *command)
+
+    def configure(self, *lines):
+        subprocess.run(self("ip", "-batch", "-"), input="\n".join(lines) + "\n", text=True, check=True)
+
+
+@contextmanager
+def two_hosts():
+    """node0 and node1, joined by the interfaces link0 and link1. As on Debian, each one's own name means 127.0.1.1.
+
+    Each also has an interface that leads nowhere. Names and /etc/hosts change only within their namespaces.
+    """
+    require_programs("iproute2 util-linux", "ip", "unshare", "nsenter")
+    require_namespaces(*(kinds := ("--net", "--uts", "--mount")))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hosts")))
+        hosts = []
+        for me, other in ((0, 1), (1, 0)):
+            names = folder / f"node{me}"
+            names.write_text(f"127.0.0.1 localhost\n127.0.1.1 node{me}\n192.0.2.{other + 1} node{other}\n")
+            boot = f"hostname node{me} && mount --bind {names} /etc/hosts && echo booted && exec sleep infinity"
+            holder = stack.enter_context(Job("unshare", *kinds, "--propagation=private", "sh", "-c", boot))
+            holder.wait_until(lambda holder=holder: "booted" in holder.output)
+            hosts.append(host := Host(holder.process.pid))
+            host.configure("link set lo up", "link add name unused type veth peer name nowhere", "link set unused up")
+            host.configure(f"address add 198.51.100.{me + 1}/24 dev unused")
+        hosts[0].configure(f"link add name link0 type veth peer name link1 netns {hosts[1].pid}")
+        for me, host in enumerate(hosts):
+            host.configure(f"address add 192.0.2.{me + 1}/24 dev link{me}", f"link set link{me} up")
+        yield hosts

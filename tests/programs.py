@@ -3,6 +3,7 @@
 Each rank leaves its process id, and what the test needs to know, in files in the working folder.
 """
 
+import ctypes
 import json
 import os
 import signal
@@ -195,6 +196,57 @@ def sweep():
         with suppress(Exception):
             trainer(devices=2).fit(Failing(place, 0), loader(), loader())
             Path(f"finished_{trial}").touch()
+
+
+class Ending(Net):
+    """Ends a run as ``how`` says. After ``"well"``, nothing has failed."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def teardown(self, stage):
+        leave_pid(f"rank_{self.global_rank}")
+        self.trainer.strategy.barrier()
+        Path("failed_at").touch()
+        if self.how == "rank 1 is killed" and self.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.how in ("all raise", f"rank {self.global_rank} raises"):
+            raise ValueError("a bug at the end")
+
+
+def leave_slowly(runs, seconds=3600, then=None, **arguments):
+    """A stand-in for NCCL: ``destroy_process_group`` blocks, with the GIL held. The program catches its errors."""
+    destroy = dist.destroy_process_group
+
+    def blocked():
+        ctypes.PyDLL(None).sleep(seconds)
+        destroy()
+        Path(f"left_{os.getpid()}").touch()
+
+    dist.destroy_process_group = blocked
+    for how in runs:
+        with suppress(ValueError):
+            trainer(**arguments).fit(Ending(how), loader())
+    if then == "raise":
+        raise ValueError("a bug after the run")
+
+
+def die_once():
+    """On torchrun's first attempt, rank 1 is killed while rank 0 is busy, so that only one agent sees a failure."""
+
+    class Dying(Net):
+        def on_train_start(self):
+            if not is_restarted:
+                Path("died").touch()
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Or the agent would wait 30 s for a checkpoint.
+                if self.global_rank == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                time.sleep(60)
+
+    is_restarted = Path("died").exists()
+    trainer(strategy=DDPStrategy(timeout=timedelta(seconds=30))).fit(Dying(), loader())
+    Path(f"restarts_{os.environ['RANK']}").write_text(os.environ["TORCHELASTIC_RESTART_COUNT"])
 
 
 def save_on_rank_zero():

@@ -3,10 +3,12 @@
 import os
 import signal
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from clusters import free_port
 from jobs import Job, assert_all_end, run
 from programs import command, pids
 from reference import Net, assert_same_weights, loader, plain_loop, trainer
@@ -85,6 +87,44 @@ def test_ranks_that_wait_for_different_things_are_told_where_each_is(strategy, p
 def test_a_rank_that_catches_its_failure_does_not_join_the_others_in_another_run():
     job = run(*command("sweep"), succeeds=False)
     assert not [*Path().glob("finished_*")] and job.output.count("ValueError: a bug in validation") == 1
+
+
+@contextmanager
+def two_nodes(program):
+    """One process for each, so that no launcher ends one when the other fails."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with Job(*program, NODE_RANK="0", **meeting) as first, Job(*program, NODE_RANK="1", **meeting) as second:
+        yield first, second
+
+
+@pytest.mark.parametrize(
+    ("strategy", "how", "then"),
+    [
+        ("ddp", "rank 1 is killed", None),
+        ("ddp", "rank 0 raises", None),
+        ("ddp", "well", "raise"),
+        ("ddp_fork", "rank 1 is killed", None),
+    ],
+)
+def test_after_a_failure_no_node_hangs_in_leaving_the_group(strategy, how, then):
+    """``leave_slowly`` is a stand-in for NCCL, here and in the next two tests."""
+    with two_nodes(command("leave_slowly", runs=[how], then=then, strategy=strategy, devices=1, num_nodes=2)) as nodes:
+        nodes[0].wait_until(Path("failed_at").exists)
+        assert_all_end(pids().values(), within=10)
+        assert nodes[0].wait(10) == 1 and nodes[1].wait(10) != 0
+
+
+def test_a_script_that_catches_the_failure_of_all_its_ranks_does_not_hang_in_leaving_the_group():
+    with Job(*command("leave_slowly", runs=["well", "all raise"], devices=2)) as job:
+        job.wait_until(Path("failed_at").exists)
+        assert job.wait(15) == 1
+        assert_all_end(pids().values())
+    assert "in leave\n" in job.output
+
+
+def test_after_a_run_that_succeeded_leaving_may_take_long():
+    run(*command("leave_slowly", runs=["all raise", "well"], seconds=5, devices=2))
+    assert len([*Path().glob("left_*")]) == 2
 
 
 def test_rank_zero_alone_saves_once_the_others_have_left():
