@@ -42,7 +42,18 @@ class Event(torch.Event):
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
     ) -> "Event":
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        event = super().__new__(cls, "cuda", enable_timing=enable_timing)
+        # torch.Event.elapsed_time refuses a subclass as its argument, so a plain event is recorded along with this one.
+        event._plain = torch.Event("cuda", enable_timing=enable_timing)
+        return event
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        stream = cuda.current_stream() if stream is None else stream
+        super().record(stream)
+        self._plain.record(stream)
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        return super().elapsed_time(end_event._plain)
 
 
 class _Driver:

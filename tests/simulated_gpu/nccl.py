@@ -1,7 +1,9 @@
 """A stand-in for NCCL. A group that asks for it gets gloo, which like NCCL then serves only device tensors."""
 
+from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -21,6 +23,9 @@ def install() -> None:
 
     c10d._new_process_group_helper = new_group_on_gloo
     c10d.is_nccl_available = dist.is_nccl_available = lambda: True
+    c10d.default_pg_nccl_timeout = timedelta(minutes=10)  # As in a CUDA build. Without it, torch warns.
+    # torch logs the version whenever a collective fails, and an error from that would hide the collective's own.
+    torch.cuda.nccl.version = lambda: (2, 28, 0)
 
 
 def _stand_in_for(backend: str) -> str | None:

@@ -46,6 +46,12 @@ inline c10::intrusive_ptr<c10d::ProcessGroup> group_for_aliases(c10d::ProcessGro
   return on_host;
 }
 
+// These gather into one tensor or scatter from one. NCCL asks only that the numbers of elements fit, and SyncBatchNorm
+// relies on that. gloo splits the first dimension, so it gets flat aliases.
+inline bool ignores_shapes(const std::string& collective) {
+  return collective == "c10d::_allgather_base_" || collective == "c10d::_reduce_scatter_base_";
+}
+
 inline void run_collective(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
@@ -62,11 +68,16 @@ inline void run_collective(const c10::OperatorHandle& op, Stack* stack) {
     // The schemas of collectives do not mark what they write, so we go by the names.
     bool writes = !parameter.starts_with("input") && schema.name() != "c10d::send";
     argument = map_tensors(argument, [&](const Tensor& tensor) {
-      if (tensor.defined() && tensor.is_cuda()) {
-        device = device.value_or(tensor.device().index());
-        spans.push_back(span_of(tensor, writes));
+      if (!tensor.defined() || !tensor.is_cuda()) {
+        return tensor;
       }
-      return aliases->to_host(tensor);
+      device = device.value_or(tensor.device().index());
+      spans.push_back(span_of(tensor, writes));
+      Tensor alias = aliases->to_host(tensor);
+      if (ignores_shapes(schema.name()) && alias.is_contiguous()) {
+        alias.unsafeGetTensorImpl()->set_sizes_contiguous({alias.numel()});
+      }
+      return alias;
     });
   }
 
