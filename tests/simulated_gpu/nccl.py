@@ -19,6 +19,8 @@ def install() -> None:
         group, store = new_group(size, rank, ranks, stand_in, *rest, **options)
         if group in c10d._world.pg_map:  # It is not there on a rank that is no member.
             c10d._world.pg_map[group] = (backend, store)  # So that get_backend tells what was asked for.
+            # torch leaves this unset once any backend plugin is registered, as importing FSDP does, and then warns.
+            group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         return group, store
 
     c10d._new_process_group_helper = new_group_on_gloo

@@ -145,6 +145,10 @@ def compare(rank, store):
     wrapped(batch.split(3)[rank].cuda()).sin().sum().backward()
     found, expected = ([*net.buffers(), *(weight.grad for weight in net.parameters())] for net in (synced, alone))
     torch.testing.assert_close(found, expected, check_device=False, atol=1e-4, rtol=1e-4)
+
+    row = torch.empty(1, 2, device="cuda")  # NCCL gathers into any shape with the right number of elements.
+    dist.all_gather_single(row, row.new_full([1], rank))
+    assert row.tolist() == [[0, 1]]
     dist.destroy_process_group()
 
 if __name__ == "__main__":
