@@ -122,7 +122,8 @@ class ModuleHooks:
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None: ...
 
     def on_validation_model_zero_grad(self) -> None:
-        """Called before validation within ``fit``, unless gradients are being accumulated."""
+        """Called before validation within ``fit``, in place of dropping the gradients, unless they are accumulating."""
+        self.zero_grad()  # type: ignore[attr-defined]
 
     def on_validation_model_train(self) -> None:
         """Called after validation, in place of restoring each submodule's mode."""

@@ -116,10 +116,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     @property
     def device(self) -> torch.device:
-        for tensor in chain(self.parameters(), self.buffers()):
-            if not is_sharded(tensor):  # A shard may be offloaded.
-                return tensor.device
-        return self._trainer.strategy.root_device if self._trainer else torch.device("cpu")
+        tensor = next(chain(self.parameters(), self.buffers()), None)
+        if self._trainer and (tensor is None or is_sharded(tensor)):  # A shard may be on the host until it is gathered.
+            return self._trainer.strategy.root_device
+        return torch.device("cpu") if tensor is None else tensor.device
 
     @property
     def dtype(self) -> torch.dtype:

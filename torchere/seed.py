@@ -42,9 +42,27 @@ def branch_off(rank: int) -> None:
 
     ``torch.initial_seed()`` goes on telling how the program was seeded.
     """
-    seed_bytes = torch.get_rng_state()[:8]  # The state begins with the seed, which no draw depends on.
+    seeded = torch.get_rng_state()
     reseed_for(rank)
-    torch.set_rng_state(torch.cat([seed_bytes, torch.get_rng_state()[8:]]))
+    _take_seed_of(seeded)
+
+
+def reseed_devices() -> None:
+    """Give the devices a new seed, without starting their driver. The host's generator goes on as it would have.
+
+    Ranks that this process starts seed their devices with ``torch.initial_seed()``. After they have used that seed, the
+    next ranks need another, or they would draw the same numbers again.
+    """
+    state = torch.get_rng_state()
+    torch.manual_seed((torch.initial_seed() + 1 + int(torch.randint(len(_SEEDS) - 1, ()))) % len(_SEEDS))
+    seeded = torch.get_rng_state()
+    torch.set_rng_state(state)
+    _take_seed_of(seeded)
+
+
+def _take_seed_of(state: torch.Tensor) -> None:
+    """A state begins with its seed, which ``torch.initial_seed()`` reports and no draw depends on."""
+    torch.set_rng_state(torch.cat([state[:8], torch.get_rng_state()[8:]]))
 
 
 def reseed_for(rank: int) -> None:

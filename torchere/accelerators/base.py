@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.data.nesting import move_to_device
+from torchere.accelerators.optimizer_state import check_state_is_whole, move_state_to_host, move_state_to_parameters
+from torchere.devices import has_streams, is_started, make_current
 from torchere.errors import ConfigurationError
 from torchere.plugins.precision import PrecisionPlugin
 from torchere.registry import Registry
@@ -20,7 +21,8 @@ from torchere.strategies import SingleDeviceStrategy, Step, TrainingTypePlugin
 class Accelerator:
     """Composes a training type and a precision plugin on one kind of device.
 
-    A subclass describes its devices, in the first group of methods. The defaults describe the host.
+    A subclass describes its devices, in the first group of methods. The defaults describe the host, or any
+    ``device_type`` that ``torch.accelerator`` serves, once ``auto_device_count`` says how many there are.
     A plugin that is left out is chosen by the Trainer's arguments.
     """
 
@@ -86,14 +88,26 @@ class Accelerator:
 
     def setup_device(self, device: torch.device) -> None:
         """Make ``device`` this process's own, at the start of a run."""
+        make_current(device)
 
     def random_state(self) -> dict[str, Any]:
         """The state of every generator that a step may draw from, as tensors and plain values."""
-        return host_random_state()
+        state = host_random_state()
+        if is_started(self.device_type):
+            runtime = torch.get_device_module(self.device_type)
+            state[self.device_type] = [runtime.get_rng_state(device) for device in self._own_devices()]
+        return state
 
     def set_random_state(self, state: dict[str, Any]) -> None:
         """The state may come from another kind of accelerator."""
         set_host_random_state(state)
+        if has_streams(self.device_type):
+            for device, device_state in zip(self._own_devices(), state.get(self.device_type, ()), strict=False):
+                torch.get_device_module(device).set_rng_state(device_state, device)
+
+    def _own_devices(self) -> list[torch.device]:
+        training_type = self.training_type_plugin
+        return training_type.devices if training_type.world_size == 1 else [training_type.root_device]
 
     @contextmanager
     def isolated_random_state(self) -> Iterator[None]:
@@ -131,6 +145,7 @@ class Accelerator:
                 f'shards of them. Use strategy="ddp", or precision={precision.precision!r}.'
             )
         training_type.assign_devices(devices, num_nodes)
+        training_type.compute_dtype = precision.dtype
         precision.assign_device(training_type.root_device)
         self.training_type_plugin, self.precision_plugin = training_type, precision
 
@@ -144,7 +159,11 @@ class Accelerator:
         training_type.copy_module_state()
         if build_optimizers is None:
             return precision.connect(module, [])
-        return training_type.wrap(precision.connect(module, build_optimizers()))
+        optimizers = build_optimizers()
+        for optimizer in optimizers:
+            check_state_is_whole(optimizer, training_type)
+            move_state_to_parameters(optimizer)
+        return training_type.wrap(precision.connect(module, optimizers))
 
     def to_device(self, batch: Any) -> Any:
         return self.training_type_plugin.batch_to_device(self.precision_plugin.convert_input(batch))
@@ -185,15 +204,16 @@ class Accelerator:
         elif any(parameter.grad is not None for parameter in parameters):
             nn.utils.clip_grad_value_(parameters, limit)
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> bool:
-        """Step, unless the precision plugin skips it. Returns whether the optimizer stepped."""
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> bool | Tensor:
+        """Step, unless the precision plugin skips it. Returns whether it stepped, which may be still on the device."""
         step = partial(self.training_type_plugin.optimizer_step, optimizer, closure, **kwargs)
         return self.precision_plugin.optimizer_step(optimizer, step)
 
     def teardown(self, optimizers: Sequence[Optimizer] = ()) -> None:
         """Leave nothing on the device."""
         for optimizer in optimizers:
-            for parameter, state in optimizer.state.items():
-                optimizer.state[parameter] = move_to_device(state, torch.device("cpu"))
+            move_state_to_host(optimizer)
         self.precision_plugin.teardown()
         self.training_type_plugin.teardown()

@@ -1,11 +1,16 @@
 """NVIDIA GPUs."""
 
-from typing import Any
+import os
+from collections.abc import Sequence
 
 import torch
+from torch.optim import Optimizer
 
 from torchere.accelerators.base import Accelerator
 from torchere.registry import Registry
+
+# Otherwise a program's own torch.cuda.is_available() starts the driver, and ranks that a notebook forks cannot use it.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 
 class CUDAAccelerator(Accelerator):
@@ -24,20 +29,7 @@ class CUDAAccelerator(Accelerator):
     def auto_device_count(cls) -> int:
         return torch.cuda.device_count()  # Unlike is_available(), this leaves the process free to fork.
 
-    def setup_device(self, device: torch.device) -> None:
-        torch.cuda.set_device(device)
-
-    def random_state(self) -> dict[str, Any]:
-        state = super().random_state()
+    def teardown(self, optimizers: Sequence[Optimizer] = ()) -> None:
         if torch.cuda.is_initialized():
-            state["cuda"] = [torch.cuda.get_rng_state(device) for device in self._own_devices()]
-        return state
-
-    def set_random_state(self, state: dict[str, Any]) -> None:
-        super().set_random_state(state)
-        for device, device_state in zip(self._own_devices(), state.get("cuda", ()), strict=False):
-            torch.cuda.set_rng_state(device_state, device)
-
-    def _own_devices(self) -> list[torch.device]:
-        training_type = self.training_type_plugin
-        return training_type.devices if training_type.world_size == 1 else [training_type.root_device]
+            torch._C._cuda_clearCublasWorkspaces()  # Tens of MiB for each stream and thread that multiplied matrices.
+        super().teardown(optimizers)

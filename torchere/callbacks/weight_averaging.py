@@ -73,6 +73,8 @@ class WeightAveraging(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         self._give(pl_module, average=True)
+        if self._average is not None:
+            self._average.cpu()  # A run leaves nothing on the device.
 
     def _give(self, module: Module, average: bool) -> None:
         """Swap the module's weights with the copy's, unless it has the wanted ones, or there is no average yet."""

@@ -15,8 +15,10 @@ from torchere.data.dealing import Dealer, Ranks, Tap
 from torchere.data.fetcher import DataFetcher, Profiler
 from torchere.data.generators import Drawer, shuffling_generators
 from torchere.data.limits import apply_limit, empty_error
+from torchere.data.loader_traits import traits_of
 from torchere.data.reader import Reader, Rewind
 from torchere.data.sampler_memory import SamplerMemory
+from torchere.data.transfer import Transfer
 from torchere.errors import ConfigurationError, warn
 from torchere.seed import workers_are_seeded
 
@@ -36,11 +38,10 @@ class FeedSettings:
     training: bool
     deal: bool
     device: torch.device
-    to_device: Callable[[Any], Any]
+    transfer: Transfer
     prefetch_batches: int | None = None
     prefetch_factor: int | None = None
     profiler: Profiler | None = None
-    moving_runs_hooks: bool = False
 
 
 class Feed:
@@ -64,12 +65,9 @@ class Feed:
         self.length = self.full_length = self._plan()
         own_workers = self.dealt or workers_are_seeded()
         self._reader = Reader(loader, self._tap(), ranks.global_rank * own_workers, settings.prefetch_factor)
-        self.fetcher = DataFetcher(
-            self._reader, settings.device, settings.prefetch_batches, settings.to_device, settings.profiler
-        )
+        self.fetcher = DataFetcher(self._reader, settings.device, settings.prefetch_batches, profiler=settings.profiler)
+        self.fetcher.transfer, self.fetcher.traits = settings.transfer, traits_of(loader)
         self._reader.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
-        may_draw = settings.moving_runs_hooks or not self._reader.has_workers
-        self._reader.draws_early = self.fetcher.copies_ahead and not settings.prefetch_batches and may_draw
 
     def _plan(self) -> int | None:
         return self._limited(self._available)
@@ -206,6 +204,7 @@ class Feed:
         next(iter(self._reader.source), None)
 
     def close(self) -> None:
+        self._of_latest = None  # It may be a batch on the device.
         self._reader.close()
 
 

@@ -9,10 +9,14 @@ from typing import Any, Protocol
 
 import torch
 
+from torchere.data.loader_traits import LoaderTraits, traits_of
 from torchere.data.loaders import stop_workers
 from torchere.data.loading_thread import load_in_thread
 from torchere.data.nesting import move_to_device
-from torchere.data.side_stream import copy_ahead, pin
+from torchere.data.pinning import snapshot
+from torchere.data.side_stream import BatchCopier, wait_before_loading
+from torchere.data.transfer import Transfer
+from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
 
 _END: Any = object()
@@ -23,12 +27,13 @@ class Profiler(Protocol):
 
 
 class DataFetcher:
-    """Yields the batches of ``loader`` on ``device``, and prepares the next ones while this one is in use.
+    """Yields the batches of ``loader`` on ``device``.
 
-    By default, on CUDA, the next batch is pinned and copied on a side stream; on other devices nothing is
-    read ahead. ``prefetch_batches=N`` also loads up to N batches ahead in a thread, and 0 turns all of it off.
+    On a GPU each batch is pinned and copied on a side stream, while the step before still computes. By default that
+    changes no result. ``prefetch_batches=N`` also loads up to N batches ahead in a thread, and 0 turns all of it off.
 
-    ``batch_to_device(batch)`` replaces the move. ``profiler.profile("wait for batch")`` is entered around each wait.
+    ``batch_to_device(batch)`` replaces the move, and runs on the caller's stream when its batch is asked for.
+    ``profiler.profile("wait for batch")`` is entered around each wait.
     """
 
     def __init__(
@@ -44,42 +49,52 @@ class DataFetcher:
         self.device = _present(torch.device("cpu" if device is None else device))
         self.prefetch_batches = prefetch_batches
         self.batch_to_device = batch_to_device or partial(move_to_device, device=self.device)
+        self.transfer = Transfer(move=batch_to_device)
+        self.traits = traits_of(loader)
         self.profiler = profiler
         self.seconds_waited = 0.0
         """How long the caller has waited for batches, not counting each pass's first."""
 
     @property
     def copies_ahead(self) -> bool:
-        return self.device.type == "cuda" and self.prefetch_batches != 0
+        """Whether the next batch is taken from the loader, and its copy started, before this one is yielded."""
+        runs_users_code = self.transfer.before or self.transfer.move
+        is_allowed = self.traits.can_read_ahead if self.prefetch_batches is None else self.prefetch_batches > 0
+        return has_streams(self.device.type) and is_allowed and not runs_users_code
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Generator[Any, None, None]:
         """One pass. Leaving it early, by ``break`` or by an exception, ends its thread and the loader's workers."""
+        wait_before_loading(self.device)
         source = batches = iter(self.loader)
+        traits, is_on_gpu = self.traits, has_streams(self.device.type)
         with ExitStack() as cleanup:
             cleanup.callback(self._release, source)
-            if self.copies_ahead:
-                batches = map(pin, batches)
+            if self.prefetch_batches and is_on_gpu:
+                batches = map(partial(snapshot, traits=traits), batches)
+                traits = LoaderTraits(makes_new_tensors=True, pinned_tensors_are_ready=True)
             if self.prefetch_batches:
                 batches = cleanup.enter_context(closing(load_in_thread(batches, self.prefetch_batches, self.device)))
             batches = self._timed(batches)
-            if self.copies_ahead:
-                yield from copy_ahead(batches, self.batch_to_device, self.device)
+            if is_on_gpu:
+                copier = BatchCopier(self.device, self.transfer, traits, overlaps=self.prefetch_batches != 0)
+                yield from copier.one_ahead(batches) if self.copies_ahead else copier.in_turn(batches)
             else:
-                yield from map(self.batch_to_device, batches)
+                batches = map(self.transfer.prepare, batches) if self.transfer.before else batches
+                yield from map(self.transfer.move or self.batch_to_device, batches)
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         take = partial(next, batches, _END) if self.profiler is None else partial(_profiled, batches, self.profiler)
-        on_gpu = self.device.type == "cuda"
+        is_on_gpu = has_streams(self.device.type)
         batch = take()
         while batch is not _END:
             yield batch
             del batch
             asked = perf_counter()
             batch = take()
-            if not on_gpu or torch.cuda.current_stream(self.device).query():  # A GPU that is still busy lost nothing.
+            if not is_on_gpu or torch.accelerator.current_stream(self.device).query():  # A busy GPU lost nothing.
                 self.seconds_waited += perf_counter() - asked
 
     def _release(self, source: Iterator[Any]) -> None:
@@ -102,13 +117,13 @@ def check_depth(prefetch_batches: int | None) -> None:
 
 
 def _present(device: torch.device) -> torch.device:
-    if device.type in ("cuda", "mps", "xpu"):
+    if device.type in ("cuda", "mps", "xpu") or has_streams(device.type):
         runtime = torch.get_device_module(device)
         if (device.index or 0) >= runtime.device_count():
             raise ConfigurationError(
                 f'device="{device}" is absent: this process sees {runtime.device_count()} {device.type} devices. '
                 'Choose one that is there, or "cpu".'
             )
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
+    if has_streams(device.type) and device.index is None:
+        return torch.device(device.type, torch.accelerator.current_device_index())
     return device

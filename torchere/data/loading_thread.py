@@ -10,6 +10,8 @@ from weakref import WeakSet
 
 import torch
 
+from torchere.devices import has_streams
+
 _PATIENCE = 5.0  # Seconds. A loader stuck in a read cannot be interrupted, and must not hang its reader.
 
 _reading: WeakSet[Any] = WeakSet()
@@ -45,11 +47,13 @@ def load_in_thread(batches: Iterator[Any], depth: int, device: torch.device) -> 
     closed = threading.Event()
     _reading.add(reading := threading.RLock())
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    stream = torch.accelerator.current_stream(device) if has_streams(device.type) else None
 
     def load() -> None:
         try:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)  # Pinning memory would otherwise open the first GPU.
+            if stream is not None:
+                torch.accelerator.set_device_index(device)  # Pinning memory would otherwise open the first GPU.
+                torch.accelerator.set_stream(stream)  # So the loader's kernels never run beside the step's.
             with torch.inference_mode(inference), torch.set_grad_enabled(grad):
                 while room.acquire() and not closed.is_set():
                     with reading:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchere.data.nesting import map_tensors, move_to_device
+from torchere.data.nesting import map_tensors
 
 
 def is_metric(value: Any) -> bool:
@@ -44,13 +44,19 @@ def set_metric_states(module: nn.Module, states: dict[str, Any]) -> None:
 
 
 class SharedMetric(nn.Module):
-    """A replica's handle on the original metric or collection. Calls take turns, on the original's device."""
+    """A replica's handle on the original metric or collection, which is on ``home``.
+
+    Calls take turns. Their arguments go to ``home``, and what they return comes back to the replica's ``device``.
+    """
 
     target: Any
+    device: torch.device
 
-    def __init__(self, target: Any, device: torch.device, lock: AbstractContextManager[Any]) -> None:
+    def __init__(
+        self, target: Any, home: torch.device, device: torch.device, lock: AbstractContextManager[Any]
+    ) -> None:
         super().__init__()
-        vars(self).update(target=target, _device=device, _lock=lock, _last={})  # The target is no submodule.
+        vars(self).update(target=target, device=device, _home=home, _lock=lock, _last={})  # The target is no submodule.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
@@ -64,14 +70,15 @@ class SharedMetric(nn.Module):
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._lock:
-            return method(*move_to_device(args, self._device), **move_to_device(kwargs, self._device))
+            args, kwargs = _moved((args, kwargs), self.device, self._home)
+            return _moved(method(*args, **kwargs), self._home, self.device)
 
     def _handle(self, value: Any) -> Any:
         if holds_metric_state(value):
-            member = SharedMetric(value, self._device, self._lock)
+            member = SharedMetric(value, self._home, self.device, self._lock)
             vars(member)["_last"] = self._last
             return member
-        return partial(self._call, value) if callable(value) else value
+        return partial(self._call, value) if callable(value) else _moved(value, self._home, self.device)
 
     def items(self, **options: Any) -> list[tuple[str, Any]]:
         with self._lock:
@@ -83,3 +90,9 @@ class SharedMetric(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         return self._handle(getattr(self.target, name))
+
+
+def _moved(value: Any, source: torch.device, destination: torch.device) -> Any:
+    if source == destination:
+        return value
+    return map_tensors(value, lambda tensor: tensor.to(destination) if tensor.device == source else tensor)

@@ -3,11 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from torchere.devices import has_streams
 
 _HOST = torch.device("cpu")
 
@@ -82,6 +85,23 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
     return rebuild(value, {key: map_tensors(item, function) for key, item in items.items()})
 
 
+def map_movables(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Like ``map_tensors``, but an object with a ``to`` method of its own is given to ``function`` whole."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_movables(item, function) for item in value])
+    if type(value) is PackedSequence:  # Its batch sizes stay on the host.
+        fields = {name: item for name, item in value._asdict().items() if name != "batch_sizes"}
+        return value._replace(**map_movables(fields, function))
+    if not isinstance(value, (Mapping, type)) and callable(getattr(value, "to", None)):
+        return function(value)
+    items = children(value)
+    if items is None:
+        return value
+    return rebuild(value, {key: map_movables(item, function) for key, item in items.items()})
+
+
 def move_to_device(batch: Any, device: torch.device) -> Any:
     """A copy of ``batch`` on ``device``. An object with a ``to`` method of its own is asked to move itself."""
     if type(batch) in (list, tuple) and device == _HOST:  # The usual batch on the CPU has nowhere to go.
@@ -90,15 +110,12 @@ def move_to_device(batch: Any, device: torch.device) -> Any:
                 break
         else:
             return batch[:]
-    if isinstance(batch, Tensor):
+    return _move(device, batch) if isinstance(batch, Tensor) else map_movables(batch, partial(_move, device))
+
+
+def _move(device: torch.device, value: Any) -> Any:
+    if isinstance(value, Tensor):
         # A copy to the host must finish before it is read, and MPS does not keep the source alive.
-        return batch.to(device, non_blocking=device.type == "cuda")
-    if type(batch) in (list, tuple):
-        return type(batch)([move_to_device(item, device) for item in batch])
-    if not isinstance(batch, (Mapping, type)) and callable(getattr(batch, "to", None)):
-        result = batch.to(device)
-        return batch if result is None else result
-    items = children(batch)
-    if items is None:
-        return batch
-    return rebuild(batch, {key: move_to_device(item, device) for key, item in items.items()})
+        return value.to(device, non_blocking=has_streams(device.type))
+    moved = value.to(device)
+    return value if moved is None else moved

@@ -47,10 +47,7 @@ class Reader:
         """Batches are never read beyond this many, not even ahead."""
         self.rewind: Rewind | None = None
         self.is_read_ahead = False
-        self.draws_early = False
-        """Whether reading and moving a batch may draw from this process's generators, one step before its time."""
         self.has_workers = bool(getattr(loader, "num_workers", 0))
-        self._random_before_last_read: dict[str, Any] | None = None
         keeps_own_state = tap is None and is_stateful(loader)
         self._counts_samples = tap is None and not keeps_own_state and loaders.can_count_samples(loader)
         source = loaders.with_index_sampler(loader, tap) if tap is not None else loader
@@ -85,13 +82,7 @@ class Reader:
         try:
             index = self._catch_up(batches, rewind) if rewind else 0
             tap, can_tell_more = self.tap, isinstance(self.loader, DataLoader) or self.own_state
-            # A batch that had been read ahead gets the random numbers that it had then.
-            own_random_state = host_random_state() if "random" in bookmark else None
-            if own_random_state:
-                set_host_random_state(bookmark["random"])
             while self.limit is None or index < self.limit:
-                if self.draws_early:
-                    self._random_before_last_read = host_random_state()
                 if (batch := next(batches, END)) is END:
                     break
                 if tap is not None and tap.handed_out:
@@ -105,16 +96,8 @@ class Reader:
                 else:
                     self.notes.append((None, None, batch))
                 index += 1
-                if own_random_state and not self.draws_early:  # Else only once the batch has been moved too.
-                    set_host_random_state(own_random_state)
-                    own_random_state = None
                 yield batch
                 del batch
-                if own_random_state:
-                    set_host_random_state(own_random_state)
-                    own_random_state = None
-            if own_random_state:
-                set_host_random_state(own_random_state)
             return index == 0
         finally:
             if not getattr(self.source, "persistent_workers", False):
@@ -158,14 +141,9 @@ class Reader:
 
     def bookmark(self, of_last_consumed: Any) -> dict[str, Any]:
         """What this rank needs, beside the number of rounds, to go on from here."""
-        mark = {}
         if self.own_state:
-            mark = self.own_state.bookmark(of_last_consumed or self.own_state.mark())
-        elif of_last_consumed is not None:
-            mark["checksum"] = checksum_of(of_last_consumed)
-        if self.notes and self._random_before_last_read:
-            mark["random"] = self._random_before_last_read
-        return mark
+            return self.own_state.bookmark(of_last_consumed or self.own_state.mark())
+        return {} if of_last_consumed is None else {"checksum": checksum_of(of_last_consumed)}
 
     def carry_over(self, state: Any) -> None:
         """The state may say no more than that the last epoch was over. Then the pass after it is the epoch."""
@@ -178,5 +156,6 @@ class Reader:
         return bool(getattr(self.source, "persistent_workers", False) and getattr(self.source, "_iterator", None))
 
     def close(self) -> None:
+        self.notes.clear()
         if self.source is not self.loader:
             loaders.stop_workers(self.source)

@@ -6,6 +6,7 @@ from time import perf_counter
 import torch
 
 from torchere.console import printable
+from torchere.devices import is_started
 from torchere.plugins.io.base import Location
 from torchere.profilers.base import Profiler
 
@@ -41,8 +42,8 @@ class SimpleProfiler(Profiler):
         self._charge()
 
     def _charge(self) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
+        if is_started():
+            torch.accelerator.current_stream().synchronize()
         before, self._since = self._since, perf_counter()
         self.seconds[self._running[-1]] = self.seconds.get(self._running[-1], 0.0) + self._since - before
 

@@ -23,6 +23,9 @@ M = TypeVar("M", bound=nn.Module)
 SHARDED_ROOT = "_sharded_root"
 """The attribute under which a module keeps the wrapper that its shards belong to."""
 
+SHARDED_BY = "_sharded_by"
+"""The attribute of an optimizer that holds only this rank's share of its state. It names the training type."""
+
 Backward = Callable[[Tensor], None]
 """Differentiates a loss. What else it does, such as scaling, is not the training type's concern."""
 
@@ -60,6 +63,8 @@ class TrainingTypePlugin(ABC):
     runs_lazy_devices: ClassVar[bool] = False
     cluster_environment: ClusterEnvironment | None = None
     """Set by training types that span processes."""
+    compute_dtype: torch.dtype = torch.float32
+    """What steps compute in. The accelerator sets it, so that shards can be gathered in that type."""
 
     module: nn.Module
     """The user's module, from ``connect`` on."""
@@ -97,7 +102,7 @@ class TrainingTypePlugin(ABC):
 
     @property
     def batch_device(self) -> torch.device:
-        """Where ``batch_to_device`` puts a batch, and so where one can be copied ahead of time."""
+        """Where hooks get a batch, and so where one can be copied ahead of time."""
         return self.root_device
 
     @property

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchere.data.nesting import map_tensors, tensors_in
+from torchere.devices import make_current
 from torchere.errors import ConfigurationError, RankError
 from torchere.plugins.environments import (
     ClusterEnvironment,
@@ -129,8 +130,7 @@ class DistributedStrategy(ParallelStrategy):
         return self._run_rank(work)
 
     def _run_rank(self, work: Callable[[], T]) -> T:
-        if self.root_device.type == "cuda":
-            torch.cuda.set_device(self.root_device)  # Or NCCL would put every rank on the first GPU.
+        make_current(self.root_device)  # Or NCCL would put every rank on the first GPU.
         process_group.join(self.cluster_environment, self.process_group_backend or "gloo", self.timeout)
         with ending_together():
             return work()

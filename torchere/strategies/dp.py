@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torchere.data.nesting import map_tensors, move_to_device
 from torchere.data.splitting import Share, current_share, join, split
 from torchere.data.step_output import loss_weight
+from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
 from torchere.plugins.io import CheckpointIO
 from torchere.strategies.base import Step
@@ -50,12 +52,13 @@ class DataParallelStrategy(ParallelStrategy):
             )
         super().assign_devices(devices, num_nodes)
 
-    @property
-    def batch_device(self) -> torch.device:
-        return torch.device("cpu")
+    def model_to_device(self) -> None:
+        super().model_to_device()
+        if has_streams(self.root_device.type):
+            _seed_apart(list(dict.fromkeys(self.devices)))
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        """Leave the batch where it is: each share goes straight to its replica's device."""
+        """Leave the batch for ``run_step`` to scatter. On GPUs the data path brings it to the first, for the hooks."""
         return batch
 
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
@@ -63,30 +66,32 @@ class DataParallelStrategy(ParallelStrategy):
         shares = split(batch, len(self.devices), self.batch_dim)
         devices = self.devices[: len(shares)]
         calls = [
-            partial(_run_replica, replica, step, share, (move_to_device(shares[share], device), *indices))
+            partial(_run_replica, replica, device, step, share, (move_to_device(shares[share], device), *indices))
             for replica, share, device in zip(replicate(self.module, devices), shares, devices, strict=True)
         ]
         threaded = self.root_device.type != "cpu" if self.threaded is None else self.threaded
         outputs = self._in_threads(calls, step) if threaded else [call() for call in calls]
-        outputs = [map_tensors(output, lambda tensor: tensor.to(self.root_device)) for output in outputs]
+        # What a step has put on the host stays there, as it would on one device.
+        outputs = [map_tensors(output, lambda t: t if t.is_cpu else t.to(self.root_device)) for output in outputs]
         rows = [share.rows for share in shares]
         return step.end(join(outputs, rows, self.batch_dim)) if step.end else self._average(outputs, rows)
 
     def _in_threads(self, calls: Sequence[Callable[[], Any]], step: Step) -> list[Any]:
-        # A thread inherits neither the grad mode, nor autocast, nor the current device and stream.
+        # A thread inherits neither the grad mode, nor autocast, nor the current streams.
         inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        runtime = torch.get_device_module(self.root_device)
+        streams = [torch.accelerator.current_stream(device) for device in self.devices if has_streams(device.type)]
 
-        def run(call: Callable[[], Any], device: torch.device, stream: Any) -> Any:
-            runtime.set_device(device)
-            with runtime.stream(stream), torch.inference_mode(inference), torch.set_grad_enabled(grad), step.context():
+        def run(call: Callable[[], Any]) -> Any:
+            for stream in streams:  # Of all devices, because metrics are updated on the first.
+                torch.accelerator.set_stream(stream)
+            with torch.inference_mode(inference), torch.set_grad_enabled(grad), step.context():
                 return call()
 
-        self._threads = self._threads or ThreadPoolExecutor(len(self.devices), "torchere-replica")
-        futures = [
-            self._threads.submit(run, call, device, runtime.current_stream(device))
-            for call, device in zip(calls, self.devices, strict=False)
-        ]
+        if self._threads is None:
+            # Replicas on one device draw from one generator, so they take turns, or a seeded run would not repeat.
+            at_once = self.threaded or len(set(self.devices)) == len(self.devices)
+            self._threads = ThreadPoolExecutor(len(self.devices) if at_once else 1, "torchere-replica")
+        futures = [self._threads.submit(run, call) for call in calls]
         wait(futures)
         return [future.result() for future in futures]
 
@@ -110,12 +115,23 @@ class DataParallelStrategy(ParallelStrategy):
         super().teardown()
 
 
-def _run_replica(replica: nn.Module, step: Step, share: Share, args: tuple[Any, ...]) -> Any:
+def _run_replica(replica: nn.Module, device: torch.device, step: Step, share: Share, args: tuple[Any, ...]) -> Any:
     token = current_share.set(share)
     try:
-        return getattr(replica, step.name)(*args)
+        with torch.accelerator.device_index(device.index) if has_streams(device.type) else nullcontext():
+            return getattr(replica, step.name)(*args)
     finally:
         current_share.reset(token)
+
+
+def _seed_apart(devices: list[torch.device]) -> None:
+    """``torch.manual_seed`` gives all devices one seed, with which the replicas would draw the same dropout masks."""
+    runtime, seeds = torch.get_device_module(devices[0]), set()
+    for device in devices:
+        with torch.accelerator.device_index(device.index):
+            while runtime.initial_seed() in seeds:
+                runtime.manual_seed(hash((runtime.initial_seed(), device.index)) % 2**63)
+            seeds.add(runtime.initial_seed())
 
 
 def _mean(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any, TypeVar
 
 import torch
@@ -12,13 +12,15 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint as recomputing
 
 from torchere.data.nesting import is_sharded, map_tensors
+from torchere.devices import has_streams
 from torchere.errors import ConfigurationError, RankError
 from torchere.plugins.io import shards
 from torchere.registry import Registry
 from torchere.strategies import collectives, process_group, trail
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step
 from torchere.strategies.distributed import RAGGED_COLLECTIVE, DistributedStrategy
-from torchere.strategies.fsdp_root import Root
+from torchere.strategies.fsdp_precision import autocast_dtype, can_gather_in, float32_layers, policy_for
+from torchere.strategies.fsdp_root import LEFT_TO_ROOT, Root
 from torchere.strategies.fsdp_units import Policy, chosen_by, units_of
 from torchere.strategies.graphs import agree_and_compare, leaves_of
 
@@ -86,30 +88,41 @@ class FSDPStrategy(DistributedStrategy):
         from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 
         if not isinstance(layer, FSDPModule):
-            whole = [tensor for tensor in chain(layer.parameters(), layer.buffers()) if not is_sharded(tensor)]
-            for tensor in whole:
-                tensor.data = tensor.data.to(self.root_device)
-            collectives.copy_from(0, whole)
-            offload: Any = {"offload_policy": CPUOffloadPolicy(self.root_device.type == "cuda")}
-            fully_shard(layer, mesh=self._mesh, **(offload if self.cpu_offload else {}) | self.shard_options)
+            layer._apply(lambda tensor: tensor if is_sharded(tensor) else tensor.to(self.root_device))
+            collectives.copy_from(0, filterfalse(is_sharded, chain(layer.parameters(), layer.buffers())))
+            offload: Any = {"offload_policy": CPUOffloadPolicy(pin_memory=has_streams(self.root_device.type))}
+            options = (offload if self.cpu_offload else {}) | self.shard_options
+            fully_shard(layer, mesh=self._mesh, **options | self._precision_options(layer))
         return layer
+
+    def _precision_options(self, unit: nn.Module) -> dict[str, Any]:
+        if "mp_policy" in self.shard_options or isinstance(unit, Root) or not can_gather_in(self.compute_dtype, unit):
+            return {}
+        layers = vars(unit)[LEFT_TO_ROOT] = float32_layers(unit)
+        ignored = {*self.shard_options.get("ignored_params", ()), *(p for layer in layers for p in layer.parameters())}
+        return {"mp_policy": policy_for(self.compute_dtype), "ignored_params": ignored}
 
     def shard_parameters(self) -> None:
         if SHARDED_ROOT not in vars(self.module):
-            for layer in self._layers("activation_checkpointing_policy"):
-                layer.forward = partial(recomputing, layer.forward, use_reentrant=False)
-            self._layers("auto_wrap_policy")
-            for unit in units_of(self.module, self.auto_wrap_policy):
-                self.shard(unit)
-            root: Any = vars(self.module).setdefault(SHARDED_ROOT, self.shard(Root(self.module)))
-            with torch.no_grad():
-                root(lambda: None)  # FSDP takes the first module that runs for the root.
-            root.reshard()
-            units = {name: part for name, part in self.module.named_modules() if hasattr(part, "reshard")}
-            children = (part for part in self.module.children() if list(part.parameters()))
-            root.follow({"the model": root} | units)
-            root.serve_calls_outside_steps([self.module, *children, *units.values()])
+            vars(self.module)[SHARDED_ROOT] = self._shard_the_rest()
         self.model = self._root = vars(self.module)[SHARDED_ROOT]
+        self._root.return_to_device()
+
+    def _shard_the_rest(self) -> Root:
+        for layer in self._layers("activation_checkpointing_policy"):
+            layer.forward = partial(recomputing, layer.forward, use_reentrant=False)
+        self._layers("auto_wrap_policy")
+        for unit in units_of(self.module, self.auto_wrap_policy):
+            self.shard(unit)
+        root: Any = self.shard(Root(self.module, self.root_device))
+        with torch.no_grad():
+            root(lambda: None)  # FSDP takes the first module that runs for the root.
+        root.reshard()
+        units = {name: part for name, part in self.module.named_modules() if hasattr(part, "reshard")}
+        children = (part for part in self.module.children() if list(part.parameters()))
+        root.follow({"the model": root} | units)
+        root.serve_calls_outside_steps([self.module, *children, *units.values()])
+        return root  # type: ignore[no-any-return]
 
     def _layers(self, argument: str) -> list[nn.Module]:
         policy = getattr(self, argument)
@@ -127,6 +140,7 @@ class FSDPStrategy(DistributedStrategy):
     # One update
 
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        self._root.gather_in(autocast_dtype(self.root_device))
         output = self._root(partial(super().run_step, step, args))
         if not torch.is_grad_enabled():
             self._root.reshard()
@@ -150,6 +164,8 @@ class FSDPStrategy(DistributedStrategy):
         if loss is not None:
             self._root.within_step(partial(backward, loss))  # Which may compute activations again.
         self._root.reshard()
+        if self.cpu_offload and has_streams(self.root_device.type):
+            self._root.finish_reading_shards()
         self.copy_module_state()
         return sums
 
@@ -216,10 +232,11 @@ class FSDPStrategy(DistributedStrategy):
         return shards.read(self.checkpoint_io.load_checkpoint(path, weights_only), path, allocate)
 
     def teardown(self) -> None:
-        """The shares stay where they are, ready for the next run."""
+        """The module stays sharded. Its shares wait on the host for the next run or call."""
         if root := vars(self).pop("_root", None):
             if hasattr(root, "reset_iter_state"):  # After an exception. Older torch lacks it.
                 root.reset_iter_state()
             for part in root.modules():
                 getattr(part, "reshard", lambda: None)()
+            root.move_to_host()
         self.release_module(to_host=False)

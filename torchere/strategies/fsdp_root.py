@@ -1,7 +1,9 @@
 """The module that FSDP takes for the whole model."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -9,19 +11,53 @@ import torch
 from torch import nn
 
 from torchere.data.nesting import is_sharded
-from torchere.strategies import process_group, trail
+from torchere.strategies import fsdp_precision, process_group, trail
 
 T = TypeVar("T")
+
+LEFT_TO_ROOT = "_layers_left_to_root"
+"""An attribute of each unit that can be gathered in half precision: its layers that must stay in float32."""
 
 
 class Root(nn.Module):
     """Its forward pass is a whole step, whichever of the module's methods that calls."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
         super().__init__()
         self.module = module
-        self._is_in_step = False
+        self._half_units = [part for part in module.modules() if LEFT_TO_ROOT in vars(part)]
+        # FSDP does not look inside a unit for the root's parameters, so these layers get a second place here.
+        self.float32_layers = nn.ModuleList(layer for unit in self._half_units for layer in vars(unit)[LEFT_TO_ROOT])
+        self._gathers_in: torch.dtype | str | None = "not chosen yet"
+        self._device = device
+        self._is_on_host = self._is_offloaded = self._is_in_step = False
         self._calls_under_way = 0
+
+    def gather_in(self, dtype: torch.dtype | None) -> None:
+        """Choose the type of the gathered weights. None is that of the shards."""
+        if dtype != self._gathers_in:
+            self._gathers_in = dtype
+            for unit in self._half_units:
+                unit.reshard()  # type: ignore[operator]
+                fsdp_precision.gather_in(unit, dtype)
+
+    def finish_reading_shards(self: Any) -> None:
+        """Backward may prefetch a unit in vain, and then leaves that copy running while the host updates the shards."""
+        self._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream.record_event().synchronize()
+
+    def move_to_host(self) -> None:
+        """torch moves a shard by swapping its tensor, which it cannot while a graph or the compiler refers to that."""
+        shards: list[Any] = list(self.parameters())
+        is_held = any(weakref.getweakrefs(shard) or shard._use_count() > 1 for shard in shards)
+        if self._device.type != "cpu" and not is_held and not self._is_on_host:
+            self._is_on_host, self._is_offloaded = True, all(shard.is_cpu for shard in shards)
+            self.cpu()
+
+    def return_to_device(self) -> None:
+        if self._is_on_host:
+            self._is_on_host = False
+            with torch.inference_mode(False):
+                self._apply(lambda t: t if self._is_offloaded and is_sharded(t) else t.to(self._device))
 
     def forward(self, step: Callable[[], T]) -> T:
         return self.within_step(step)
@@ -31,7 +67,8 @@ class Root(nn.Module):
         note = torch.compiler.disable(_note_if_gathered)
         for name, unit in units.items():
             inner_units = (part for part in unit.modules() if part is not unit and hasattr(part, "reshard"))
-            inner = {parameter for part in inner_units for parameter in part.parameters()}
+            others = chain(inner_units, vars(unit).get(LEFT_TO_ROOT, ()))
+            inner = {parameter for part in others for parameter in part.parameters()}
             if path := next((path for path, parameter in unit.named_parameters() if parameter not in inner), None):
                 unit.register_forward_pre_hook(partial(note, name, path), prepend=True)
 
@@ -53,6 +90,8 @@ class Root(nn.Module):
             self._calls_under_way += 1
             if self._calls_under_way == 1:
                 process_group.meet("a call of the sharded model")
+                self.return_to_device()
+                self.gather_in(None)
                 self.unshard()
 
     def _after_call(self: Any, *_: Any) -> None:

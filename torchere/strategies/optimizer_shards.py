@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchere.data.nesting import move_to_device
+from torchere.strategies.base import SHARDED_BY
 from torchere.strategies.distributed import DistributedStrategy
 
 _PER_PARAMETER = ("params", "param_names")
@@ -30,8 +31,10 @@ class OptimizerShardingStrategy(DistributedStrategy):
 
     def shard_optimizer(self, optimizer: Optimizer) -> Optimizer:
         sharded: Any = self.sharded_optimizer(optimizer.param_groups, partial(_for_share, optimizer))
-        optimizer.state.clear()
         sharded.defaults, sharded.state = optimizer.defaults, sharded.optim.state
+        optimizer.state = sharded.state  # The other ranks' shares are dropped, and this one's serves a second fit.
+        if self.world_size > 1:
+            vars(optimizer)[SHARDED_BY] = self.strategy_name
         return sharded  # type: ignore[no-any-return]
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -52,7 +55,9 @@ class OptimizerShardingStrategy(DistributedStrategy):
         ]
         share = {renumbered[index]: value for index, value in state["state"].items() if index in renumbered}
         optimizer.optim.load_state_dict({"state": share, "param_groups": groups})
-        optimizer.state = optimizer.optim.state
+        optimizer.state.clear()  # In place, because the user's optimizer holds the same dict.
+        optimizer.state.update(optimizer.optim.state)
+        optimizer.optim.state = optimizer.state
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

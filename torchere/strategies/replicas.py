@@ -20,8 +20,8 @@ def replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mod
     else:  # torch's replicate refuses other devices.
         replicas = [_shallow_copy(module, _mover(device, first=not index), {}) for index, device in enumerate(devices)]
     lock = threading.RLock()
-    for replica in replicas:
-        _finish(replica, module, partial(SharedMetric, device=devices[0], lock=lock))
+    for replica, device in zip(replicas, devices, strict=True):
+        _finish(replica, module, partial(SharedMetric, home=devices[0], device=device, lock=lock))
     return replicas
 
 

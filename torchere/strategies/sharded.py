@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchere.errors import ConfigurationError
-from torchere.strategies import collectives
+from torchere.strategies import collectives, process_group
 from torchere.strategies.base import Backward
 from torchere.strategies.graphs import agree_and_compare, leaves_of
 from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
@@ -94,8 +94,8 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
         return sums
 
     def _send_all(self, trained: list[Tensor]) -> None:
-        has_gradient = torch.tensor([parameter.grad is not None for parameter in trained], device=self.root_device)
-        is_used = collectives.reduce(has_gradient.int(), "max", None).tolist()
+        has_gradient = torch.tensor([parameter.grad is not None for parameter in trained], device="cpu")
+        is_used = collectives.reduce(has_gradient.int(), "max", process_group.host_group()).tolist()
         for parameter in trained:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         self._wrapper(None)
@@ -105,20 +105,20 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
 
     def agree_on_overflow(self, parameters: Iterable[Tensor]) -> None:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        overflows = bool(gradients) and not nn.utils.get_total_norm(gradients, float("inf")).isfinite()
-        any_overflows, any_has_gradients = self.agree([overflows, bool(gradients)])
-        if any_has_gradients and not gradients:  # The scaler must have something to look at, on every rank.
+        if not self.agree([bool(gradients)])[0]:
+            return
+        if not gradients:  # The scaler must have something to look at, on every rank.
             others = next(parameter for parameter in self._parameters if parameter not in self._own)
             gradients = [torch.zeros_like(others)]
             others.grad = gradients[0]
-        if any_overflows:
-            gradients[0].fill_(torch.inf)
+        overflows = ~nn.utils.get_total_norm(gradients, float("inf")).isfinite()  # It stays on the device: no wait.
+        gradients[0].masked_fill_(collectives.reduce(overflows.int(), "max", None).bool(), torch.inf)
 
     def clip_grad_norm(self, optimizer: Optimizer, parameters: Iterable[Tensor], max_norm: float) -> None:
         # OSS.clip_grad_norm would remember which parameters had a gradient in the first update.
         own = [parameter for parameter in parameters if parameter.grad is not None]
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in own])  # type: ignore[misc]
-        total = collectives.reduce(norm.to(self.root_device, torch.float64).square(), "sum", None).sqrt()
+        gradients: Any = [parameter.grad for parameter in own] or [torch.zeros((), device=self.root_device)]
+        total = collectives.reduce(nn.utils.get_total_norm(gradients).double().square(), "sum", None).sqrt()
         nn.utils.clip_grads_with_norm_(own, max_norm, total)
 
     def teardown(self) -> None:
@@ -128,4 +128,5 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
             for parameter in self._parameters:
                 parameter.data = parameter.data.clone()  # Out of fairscale's flat buffer.
                 del vars(parameter)[GRADIENT_IS_WITH_OWNER]
+            self._optimizer.buckets.clear()  # The Trainer keeps the optimizer.
         super().teardown()

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from torchere.callbacks import ModelCheckpoint
+from torchere.callbacks import Callback, ModelCheckpoint
 from torchere.data.nesting import is_sharded
 from torchere.errors import ConfigurationError
+from torchere.matmul_precision import matmul_settings
+from torchere.module import Module
 from torchere.registry import StrategyRegistry
 from torchere.testing.problem import LOSS_FACTOR, SAMPLES, Problem, by_hand, loader
 from torchere.trainer import Trainer
@@ -69,6 +71,23 @@ def check_promises(
             shutil.rmtree(trial.folder, ignore_errors=True)
 
 
+class _PlainLoop(Callback):
+    """Runs the hand-written loop in each rank. After a backward pass of its own, a parent could fork no more ranks."""
+
+    def __init__(self, accumulate: int, clip: float | None) -> None:
+        self._accumulate, self._clip = accumulate, clip
+        self.weights: dict[str, Tensor] = {}
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
+        self.weights = by_hand(_BATCH_SIZE * self._accumulate * trainer.world_size, _EPOCHS, self._clip)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.weights
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.weights = state_dict
+
+
 class _Trial:
     """Each public method is a promise, and returns how it was broken."""
 
@@ -99,10 +118,10 @@ class _Trial:
         return Problem.load_from_checkpoint(path).state_dict()
 
     def _against_plain_loop(self, accumulate: int = 1, clip: float | None = None) -> str | None:
-        trainer = self._trainer(accumulate_grad_batches=accumulate, gradient_clip_val=clip)
+        plain = _PlainLoop(accumulate, clip)
+        trainer = self._trainer(accumulate_grad_batches=accumulate, gradient_clip_val=clip, callbacks=plain)
         trainer.fit(Problem(), loader(_BATCH_SIZE))
-        expected = by_hand(_BATCH_SIZE * accumulate * trainer.world_size, _EPOCHS, clip)
-        return _differ("The weights and a plain loop's", self._weights_of(trainer), expected, self._tolerance)
+        return _differ("The weights and a plain loop's", self._weights_of(trainer), plain.weights, self._tolerance)
 
     def teardown(self) -> str | None:
         """It comes first, to see the process as it was before any run."""
@@ -110,7 +129,9 @@ class _Trial:
         trainer.fit(model := Problem(), loader(_BATCH_SIZE))
         self.folder = trainer.strategy.broadcast(self.folder)
         after = _process_state(self.strategy.root_device)
-        changed = [f"{name} was {before[name]} and is {after[name]}" for name in before if before[name] != after[name]]
+        changed = [
+            f"{name} was {was} and is {after[name]}" for name, was in before.items() if after.get(name, was) != was
+        ]
         if any(not is_sharded(parameter) and not parameter.is_cpu for parameter in model.parameters()):
             changed.append("the weights are still on the device")
         return "After fit, " + "; ".join(changed) if changed else None
@@ -170,7 +191,7 @@ def _process_state(device: torch.device) -> dict[str, Any]:
         "the default dtype": torch.get_default_dtype(),
         "autocast": torch.amp.autocast_mode.is_autocast_available(device.type)
         and torch.is_autocast_enabled(device.type),
-        "the matmul precision": torch.get_float32_matmul_precision(),
+        **matmul_settings(),
         "grad mode": torch.is_grad_enabled(),
         "the number of threads that keep the process alive": sum(not thread.daemon for thread in threading.enumerate()),
     }

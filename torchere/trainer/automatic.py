@@ -44,7 +44,8 @@ class AutomaticUpdates(Updates):
         self._rounds: list[tuple[Any, int, int | None]] = []  # Kept only for a closure to evaluate again.
         self._index = 0
         self._unit = 0.0
-        self._is_settled = self._stepped = False
+        self._is_settled = False
+        self._stepped: bool | Tensor = False
 
     def round(self, batch: Any, index: int, size: int | None, ragged: RaggedRound | None, is_last: bool) -> Any:
         if not self.pending:
@@ -158,10 +159,13 @@ class AutomaticUpdates(Updates):
         self._rounds.clear()
         progress.updates += 1
         progress.global_step += 1
-        if self._stepped:
-            progress.stepped_in_epoch = True
-            if self.schedulers.any_per_step:
+        # Reading _stepped may wait for the device, so it is read only where a scheduler depends on it.
+        if self.schedulers.any_per_step:
+            if self._stepped:
+                progress.stepped_in_epoch = True
                 self.schedulers.step("step", progress.global_step)
+        elif not progress.stepped_in_epoch:
+            progress.stepped_in_epoch = not self.trainer.lr_scheduler_configs or bool(self._stepped)
 
     def _finish_gradients(self) -> None:
         trainer, optimizer = self.trainer, self.optimizer

@@ -13,8 +13,10 @@ import torch
 from torch import nn
 
 from torchere.data.nesting import move_to_device
+from torchere.devices import has_streams
 from torchere.errors import RankError
 from torchere.loggers.versioned import VersionedLogger
+from torchere.seed import reseed_devices
 from torchere.trainer.state import TRAIN
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ def receive(trainer: Trainer, call: Call, message: dict[str, Any]) -> Any:
     _take_weights(trainer, call, message["weights"])
     trainer.strategy.connect(module)
     trainer.strategy.teardown()
+    if has_streams(trainer.strategy.root_device.type):
+        reseed_devices()
     vars(trainer).update(message["fields"])
     trainer.metrics.set_latest(message["metrics"])
     for callback, state in zip(trainer.callbacks, message["callbacks"], strict=True):

@@ -26,7 +26,7 @@ def reduction_name(name: str, reduce_fx: Any) -> str:
 
 
 def combine(reduction: str, values: Iterable[Any], weights: Iterable[float]) -> Any:
-    """One value from several numbers, or from several tensors on one device."""
+    """One value from several numbers or tensors."""
     pairs = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight]
     values = [value for value, _ in pairs]
     if not pairs:
@@ -36,8 +36,23 @@ def combine(reduction: str, values: Iterable[Any], weights: Iterable[float]) -> 
         return values[0] if len(pairs) == 1 else sum(value * weight for value, weight in pairs) / total
     if reduction == "sum":
         return sum(values)
-    stacked = torch.stack([torch.as_tensor(value, dtype=getattr(value, "dtype", torch.float64)) for value in values])
-    return getattr(stacked, reduction)()
+    return getattr(torch.stack(_on_one_device(values)), reduction)()
+
+
+def _on_one_device(values: list[Any]) -> list[Tensor]:
+    """Numbers and scalar tensors as tensors beside each other. Those from the host are filled in, without a wait."""
+    like = next((value for value in values if isinstance(value, Tensor) and not value.is_cpu), None)
+    if like is None:
+        return [torch.as_tensor(value, dtype=getattr(value, "dtype", torch.float64)) for value in values]
+    is_on_host = [not isinstance(value, Tensor) or value.is_cpu for value in values]
+    like = _widened(like) if any(is_on_host) else like
+    pairs = zip(values, is_on_host, strict=True)
+    return [torch.full_like(like, float(value)) if on_host else value.to(like.device) for value, on_host in pairs]
+
+
+def _widened(value: Tensor) -> Tensor:
+    """Long epochs outgrow float32, but MPS, TPUs and some other GPUs have nothing wider."""
+    return value.to(torch.float64 if value.is_cpu or value.is_cuda else torch.float32)
 
 
 @dataclass
@@ -68,9 +83,10 @@ class Total:
         if isinstance(value, Tensor) and not value.is_cpu and getattr(self.value, "is_cpu", False):
             self.value = self.value.item()  # The total moves to the device, below.
         if isinstance(value, Tensor) and not isinstance(self.value, Tensor):
-            # Long epochs outgrow float32, but MPS and TPUs have nothing wider.
-            value = value.to(torch.float64 if value.is_cpu or value.is_cuda else torch.float32)
+            value = _widened(value)
             self.value = None if self.value is None else torch.full_like(value, self.value)
+        elif isinstance(value, Tensor) and not value.is_cpu:
+            value = value.to(self.value.device)  # A model may be spread over several.
         factor = weight if self.reduction == "mean" else 1
         if self.value is None:
             self.value = value * factor
@@ -80,6 +96,7 @@ class Total:
             self.value += value * factor
         else:
             so_far = torch.as_tensor(self.value, dtype=getattr(self.value, "dtype", torch.float64))
+            value = float(value) if getattr(value, "is_cpu", False) else value  # Or clamp would refuse its device.
             self.value = so_far.clamp(max=value) if self.reduction == "min" else so_far.clamp(min=value)
         self.weight += weight
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchere.data.metric_objects import SharedMetric, is_metric
-from torchere.data.nesting import tensors_in
+from torchere.data.nesting import map_tensors, tensors_in
 from torchere.data.splitting import Share, current_share
 from torchere.errors import ConfigurationError
 from torchere.trainer.ledger import Total, combine, merge, reduction_name
@@ -165,7 +165,7 @@ class Metrics:
         calls: dict[Any, list[tuple[Any, Any, float]]] = {}
         device = self._trainer.strategy.root_device
         for share, name, (metric, value), options, size, add_index in sorted(self.from_replicas, key=lambda c: c[0]):
-            value = value.to(device) if isinstance(value, Tensor) else value
+            value = value.to(device) if isinstance(value, Tensor) and not value.is_cpu else value
             weight = share.rows if size is None else float(size)
             calls.setdefault((name, options, add_index), []).append((metric, value, weight))
         self.from_replicas.clear()
@@ -272,12 +272,20 @@ class Metrics:
         for table, values in latest.items():
             setattr(self, table, dict(values))
 
+    def move_to_host(self) -> None:
+        """At the end of a run, so that no value keeps device memory."""
+        for table in (self.for_callbacks, self.for_bar, self.for_loggers):
+            table.update(map_tensors(table, Tensor.cpu))
+        self.latest_loss = map_tensors(self.latest_loss, Tensor.cpu)
 
-def as_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
-    """Python numbers become tensors only when someone looks."""
-    values.update(
-        {name: torch.tensor(float(v), dtype=torch.float32) for name, v in values.items() if not isinstance(v, Tensor)}
-    )
+
+def as_tensors(values: dict[str, Any], device: torch.device | None) -> dict[str, Tensor]:
+    """Numbers become tensors only when someone looks. With a ``device``, values from the host are filled in there."""
+    for name, value in values.items():
+        if not isinstance(value, Tensor):
+            values[name] = torch.full((), float(value), dtype=torch.float32, device=device or "cpu")
+        elif device and value.is_cpu:
+            values[name] = torch.full_like(value, value.item(), device=device)
     return values
 
 

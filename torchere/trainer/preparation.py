@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback
 from torchere.errors import warn
 from torchere.hooks import DataHooks, overrides
 from torchere.hyperparameters import storable
-from torchere.seed import host_random_state, set_host_random_state
-from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.state import TRAIN
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ def prepare(run: Run) -> None:
         if owner is not None and overrides(owner, "prepare_data", DataHooks):
             is_mine = trainer.local_rank == 0 if owner.prepare_data_per_node else trainer.is_global_zero
             trainer.strategy.wait_for(owner.prepare_data if is_mine else lambda: None)
-    align_random_state(trainer.strategy)
+    align_random_state(trainer.accelerator)
     if run.datamodule is not None:
         run.datamodule.setup(fn)
     run.hooks.setup(fn)
@@ -48,13 +47,14 @@ def modules_of(callbacks: Iterable[Callback]) -> list[nn.Module]:
     return [item for item in held if isinstance(item, nn.Module)]
 
 
-def align_random_state(strategy: TrainingTypePlugin) -> None:
+def align_random_state(accelerator: Accelerator) -> None:
     """Ranks that were seeded alike must draw alike in ``setup`` and after the run, whatever each has drawn."""
+    strategy = accelerator.training_type_plugin
     if (
         strategy.world_size > 1
         and len(set(strategy.gather_objects(torch.initial_seed(), "aligning the random state"))) == 1
     ):
-        set_host_random_state(strategy.broadcast(host_random_state()))
+        accelerator.set_random_state(strategy.broadcast(accelerator.random_state()))
 
 
 def log_hyperparameters(run: Run) -> None:

@@ -89,7 +89,7 @@ class Run:
             cleanup.callback(self._close_feeds)
             try:
                 result = self._set_up_and_work(cleanup)
-                align_random_state(trainer.strategy)
+                align_random_state(trainer.accelerator)
             except BaseException as error:
                 self._on_exception(error)
                 raise
@@ -176,6 +176,9 @@ class Run:
     def _release(self) -> None:
         trainer = self.trainer
         trainer.state.stage = None
+        if self.loop is not None:
+            self.loop.updates.release_gradients()
+        trainer.metrics.move_to_host()
         trainer.accelerator.teardown(trainer.optimizers)
 
     # Data

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
@@ -18,11 +17,10 @@ from torchere.module import Module
 from torchere.plugins.precision.true_dtype import TruePrecisionPlugin
 from torchere.profilers import Profiler
 from torchere.trainer.state import TRAIN, Stage
+from torchere.trainer.transfers import transfer_for
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
-
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 
 
 class Sources:
@@ -74,6 +72,7 @@ class Sources:
                 f"dataloader_prefetch_factor is how far a DataLoader's workers read ahead, but the {stage.short} "
                 "loader has none. Set num_workers on it, or load in a thread with Trainer(prefetch_batches=...)."
             )
+        before_hook, transfer_hook = self.hook("on_before_batch_transfer"), self.hook("transfer_batch_to_device")
         return [
             (
                 loader,
@@ -83,21 +82,14 @@ class Sources:
                     training=stage == TRAIN,
                     deal=trainer.use_distributed_sampler,
                     device=trainer.strategy.batch_device,
-                    to_device=self._mover(trainer, index),
+                    transfer=transfer_for(trainer.accelerator, before_hook, transfer_hook, index),
                     prefetch_batches=_batches_ahead(trainer, loader),
                     prefetch_factor=trainer.dataloader_prefetch_factor,
-                    moving_runs_hooks=any(map(self.hook, _TRANSFER_HOOKS)),
                     profiler=None if type(trainer.profiler) is Profiler else trainer.profiler,
                 ),
             )
             for index, loader in enumerate(loaders)
         ]
-
-    def _mover(self, trainer: Trainer, index: int) -> Callable[[Any], Any]:
-        before, transfer = map(self.hook, _TRANSFER_HOOKS)
-        if not before and not transfer:
-            return trainer.accelerator.to_device
-        return partial(_move_with_hooks, trainer, before, transfer, index)
 
 
 def _batches_ahead(trainer: Trainer, loader: Any) -> int | None:
@@ -114,13 +106,6 @@ def _batches_ahead(trainer: Trainer, loader: Any) -> int | None:
             )
         return None
     return trainer.prefetch_batches
-
-
-def _move_with_hooks(trainer: Trainer, before: Any, transfer: Any, index: int, batch: Any) -> Any:
-    if not transfer:
-        return trainer.accelerator.to_device(before(batch, index))
-    batch = trainer.precision_plugin.convert_input(before(batch, index) if before else batch)
-    return transfer(batch, trainer.strategy.root_device, index)
 
 
 def _as_list(given: Any, stage: Stage, may_be_absent: bool) -> list[Any]:

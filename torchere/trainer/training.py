@@ -232,7 +232,7 @@ class TrainingLoop:
         self.progress.validated_at = self.progress.total_rounds
         self.places.note_switches()
         if before:
-            self.run.hooks.before_validation()
+            (self.run.hooks.before_validation or self.updates.release_gradients)()
         try:
             evaluate(self.run, VALIDATE, before)
         except Interrupted:

@@ -82,6 +82,10 @@ class Updates(ABC):
         """Those that a later round may add to, although the loop knows of no pending round."""
         return {}
 
+    def release_gradients(self) -> None:
+        """Drop those that no later round needs. They take memory, which a CUDA graph takes back at its next run."""
+        self.module.zero_grad()
+
     @abstractmethod
     def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> Any: ...
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from torchere.data.feeds import estimate_rounds
 from torchere.datamodule import DataModule
+from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
 from torchere.loggers import Logger
 from torchere.module import Module
@@ -178,12 +180,18 @@ class TrainerViews:
     # Metrics, loggers and callbacks
 
     @property
+    def _device_of_metrics(self) -> torch.device | None:
+        """While a stage runs, hooks get all values on the module's GPU, so that they can be used together."""
+        device = self.strategy.root_device
+        return device if self.state.stage and has_streams(device.type) else None
+
+    @property
     def callback_metrics(self) -> dict[str, Tensor]:
-        return as_tensors(self.metrics.for_callbacks)
+        return as_tensors(self.metrics.for_callbacks, self._device_of_metrics)
 
     @property
     def logged_metrics(self) -> dict[str, Tensor]:
-        return as_tensors(self.metrics.for_loggers)
+        return as_tensors(self.metrics.for_loggers, self._device_of_metrics)
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:

@@ -90,8 +90,8 @@ class PrecisionPlugin:
         """What has been accumulated for the optimizer so far, scaled or not."""
         return [parameter.grad for parameter in self.main_params(optimizer) if parameter.grad is not None]
 
-    def optimizer_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool:
-        """Call ``step``, or skip it. Return whether it was called."""
+    def optimizer_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool | Tensor:
+        """Call ``step``, or skip it. Return whether it took effect: as a tensor, if only the device knows yet."""
         step()
         return True
 

@@ -1,7 +1,7 @@
 """torch's own automatic mixed precision."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -11,24 +11,10 @@ from torch.optim import Optimizer
 
 from torchere.errors import ConfigurationError
 from torchere.plugins.precision.base import MixedPrecisionPlugin, outside_autocast
+from torchere.plugins.precision.scaled_step import ScaledStep
 from torchere.registry import Registry
 
 _DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
-
-
-class _Step:
-    """What the scaler sees in place of an optimizer. It calls ``step`` only if the gradients are finite.
-
-    A fused optimizer would be called either way, and nothing would tell us that it skipped.
-    """
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.param_groups = optimizer.param_groups
-        self.run: Callable[[], Any] = optimizer.step
-
-    def step(self) -> bool:
-        self.run()
-        return True
 
 
 class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
@@ -49,9 +35,10 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
             raise ConfigurationError('"bf16-mixed" has the range of float32 and uses no scaler. Leave it out.')
         self.device = None if device is None else torch.device(device).type
         self._scaler = scaler
+        self._scale_device = torch.device("cpu")
         self._optimizers: list[Optimizer] = []
-        self._unscaled: dict[Optimizer, _Step] = {}
-        self._finished: list[tuple[Optimizer, _Step]] = []  # Kept alive: the scaler knows a step by its id.
+        self._unscaled: dict[Optimizer, ScaledStep] = {}
+        self._finished: list[tuple[Optimizer, ScaledStep]] = []  # Kept alive: the scaler knows a step by its id.
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
@@ -92,7 +79,18 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
                 'Call model.float() first, or use precision="16-true".'
             )
         self._optimizers = optimizers
+        if optimizers and (scaler := self.scaler):
+            # The scale goes beside the gradients, which offloading puts on the host. From the device, the scaler would
+            # copy it there without waiting, and use it before it has arrived.
+            devices = (p.device for optimizer in optimizers for p in self.main_params(optimizer) if not p.is_cpu)
+            self._scale_device = next(devices, torch.device("cpu"))
+            _drop_tensors(scaler)
+            self._scale(scaler)
         return optimizers
+
+    def _scale(self, scaler: GradScaler) -> Tensor:
+        """A copy of the loss scale. ``get_scale()`` would wait for the device."""
+        return scaler.scale(torch.ones((), dtype=torch.float32, device=self._scale_device))
 
     def forward_context(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device_type, self.dtype)
@@ -102,16 +100,16 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
 
     def backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         scaler = self.scaler
-        differentiate(scaler.scale(loss) if scaler else loss)
+        if scaler:
+            loss = scaler.scale(loss.to(self._scale_device) if loss.is_cpu else loss)
+        differentiate(loss)
 
     def unscale(self, optimizer: Optimizer) -> None:
         scaler = self.scaler
         if scaler and optimizer not in self._unscaled and self.gradients(optimizer):
-            scaler.scale(torch.zeros((), device=self._device_type))  # A rank may not have scaled a loss yet.
-            self._unscaled[optimizer] = _Step(optimizer)
-            scaler.unscale_(self._unscaled[optimizer])  # type: ignore[arg-type]
+            self._unscaled[optimizer] = ScaledStep(optimizer, scaler)
 
-    def optimizer_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool:
+    def optimizer_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool | Tensor:
         scaler = self.scaler
         if not scaler:
             return super().optimizer_step(optimizer, step)
@@ -119,9 +117,8 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
         if optimizer not in self._unscaled:  # It has no gradients.
             return False
         guarded = self._unscaled.pop(optimizer)
-        guarded.run = step
         self._finished.append((optimizer, guarded))
-        return bool(scaler.step(guarded))  # type: ignore[arg-type]
+        return guarded.step_if_finite(step)
 
     def update_scale(self) -> None:
         scaler = self.scaler
@@ -130,10 +127,12 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
         done = {optimizer for optimizer, _ in self._finished} | set(self._unscaled)
         # An optimizer that is still accumulating holds gradients at the old scale.
         waiting = [grad for other in self._optimizers if other not in done for grad in self.gradients(other)]
-        before = scaler.get_scale() if waiting else None
+        before = self._scale(scaler) if waiting else None
         scaler.update()
-        if before and (change := scaler.get_scale() / before) != 1:
-            torch._foreach_mul_(waiting, change)
+        if before is not None:
+            change = self._scale(scaler) / before
+            for gradient in waiting:
+                gradient.mul_(change.to(gradient.device))
         self._finished.clear()
         self._unscaled.clear()
 
@@ -147,3 +146,11 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
     def teardown(self) -> None:
         self.update_scale()  # After an exception, the scaler may be in the middle of an update.
         self._optimizers = []
+        if self._scaler is not None:
+            _drop_tensors(self._scaler)
+
+
+def _drop_tensors(scaler: GradScaler) -> None:
+    """Turn its state back into numbers, as pickling does. It makes tensors anew on the device of its next input."""
+    with suppress(AssertionError):  # It refuses if the user's own call of unscale_ was cut short.
+        scaler.__setstate__(scaler.__getstate__())

@@ -16,7 +16,9 @@ from typing import Any, TypeVar
 import torch
 
 from torchere.data.forking import CheckedProcess
+from torchere.devices import is_started
 from torchere.errors import ConfigurationError, Preempted, RankError
+from torchere.matmul_precision import matmul_settings, set_matmul_settings
 from torchere.plugins.environments import LocalEnvironment
 from torchere.plugins.environments.slurm import can_requeue
 from torchere.seed import host_random_state, set_host_random_state
@@ -73,9 +75,9 @@ class MultiprocessingLauncher(Launcher):
                 f"Ranks started with {self.method!r} cannot import what a notebook or a prompt defines. "
                 'Use strategy="ddp_fork".'
             )
-        if self.method == "fork" and torch.cuda.is_initialized():
+        if self.method == "fork" and is_started():
             raise ConfigurationError(
-                "This process has used CUDA, so forked ranks could not. Restart it and keep everything on the CPU "
+                "This process has used the GPU, so forked ranks could not. Restart it and keep everything on the CPU "
                 'until the Trainer runs, or run a script with strategy="ddp".'
             )
 
@@ -99,7 +101,8 @@ def _process_settings() -> dict[str, Any]:
     return {
         "random": host_random_state(),
         "dtype": torch.get_default_dtype(),
-        "matmul": torch.get_float32_matmul_precision(),
+        "matmul": matmul_settings(),
+        "seed": torch.initial_seed(),
     }
 
 
@@ -107,15 +110,16 @@ def _run_rank(job: Any, variables: dict[str, str], listener: socket.socket | Non
     os.environ.update(variables)
     failures.follow_parent()
     try:
-        if isinstance(job, Path):
-            job = pickle.loads(job.read_bytes())
+        is_spawned = isinstance(job, Path)
+        environment, work, report, settings = pickle.loads(job.read_bytes()) if is_spawned else job
+        if is_spawned:
+            torch.manual_seed(settings["seed"])  # For the devices, whose generators the parent has not made.
         else:
             torch.set_num_threads(1)  # OpenMP's threads did not survive the fork, and waiting for them hangs.
-        environment, work, report, settings = job
         environment.listener = listener
         set_host_random_state(settings["random"])
         torch.set_default_dtype(settings["dtype"])
-        torch.set_float32_matmul_precision(settings["matmul"])
+        set_matmul_settings(settings["matmul"])
         result = work()
         if environment.local_rank() == 0:
             with (folder / "result").open("wb") as file:
