@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data_path, memory, overhead, throughput
+from benchmarks import data_path, memory, overhead, simulated, throughput
 from benchmarks.chart import bar_chart
 
 ON_CPU = [
@@ -18,7 +18,7 @@ ON_GPU = [data_path.slow_copying, throughput.large_models, throughput.launch_bou
 
 
 def main() -> None:
-    by_name = {benchmark.__name__: benchmark for benchmark in ON_CPU + ON_GPU}
+    by_name = {benchmark.__name__: benchmark for benchmark in [*ON_CPU, *ON_GPU, simulated.simulated_overlap]}
     groups = {"cpu": ON_CPU, "gpu": ON_GPU} | {name: [benchmark] for name, benchmark in by_name.items()}
     parser = argparse.ArgumentParser(description="Measure torchere against its peers.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(groups)}; by default, cpu")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 
 from benchmarks import tiny
 from benchmarks.data_path import now
@@ -117,7 +118,7 @@ def module_for(name: str, net: nn.Module) -> Any:
 
 def with_trainer(name: str, model: Any, data: tiny.Batches, device: torch.device, **arguments: Any) -> float:
     options = {"accelerator": device.type, "devices": 1, "max_epochs": 1, "precision": "bf16-mixed"}
-    tiny.package(name).Trainer(**options, **QUIET, **arguments).fit(model, tiny.Ready(data))
+    tiny.package(name).Trainer(**options, **QUIET, **arguments).fit(model, DataLoader(data, batch_size=None))
     return float(model.seconds / max(1, len(data) - WARM_UP))
 
 

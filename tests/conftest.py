@@ -1,14 +1,18 @@
 import os
+import signal
 import sys
 
 import pytest
 import torch
 
+import simulated_gpu
 from clusters import two_node_slurm
+from gpu_probes import no_races
 
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or torch_xla may ask a cloud's metadata server.
 vars(sys.modules["__main__"]).setdefault("__file__", pytest.__file__)  # A worker of pytest-xdist is no notebook.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background of a shell, jobs would ignore Ctrl-C.
 torch.set_num_threads(1)  # The models are tiny, and one thread gives the same bits as a rank.
 
 
@@ -39,4 +43,15 @@ def slurm():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.device_count():
-        pytest.skip("needs an NVIDIA GPU")
+        assert "TORCHERE_REQUIRE_GPU" not in os.environ, "This Python sees no GPU."
+        pytest.skip("needs an NVIDIA GPU, or make test-gpu")
+    if item.get_closest_marker("simulator") and not simulated_gpu.is_active():
+        pytest.skip("needs the simulated GPU")
+    if item.get_closest_marker("real_gpu") and simulated_gpu.is_active():
+        pytest.skip("the simulated GPU cannot show this")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with no_races():
+        return (yield)

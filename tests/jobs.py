@@ -1,5 +1,6 @@
 """Running real processes from a test, with a hard timeout, and leaving none behind."""
 
+import atexit
 import functools
 import importlib
 import json
@@ -15,6 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
+
+from gpu_probes import no_races
+from simulated_gpu import RACE_PREFIX
 
 TESTS = Path(__file__).parent
 PYTHON = sys.executable
@@ -75,6 +80,7 @@ def run(*command, timeout=180, succeeds=True, **options):
     with Job(*command, **options) as job:
         job.wait(timeout)
     assert succeeds is None or (job.code == 0) == succeeds, f"Exit code {job.code}:\n{job.output}"
+    assert RACE_PREFIX not in job.output, job.output
     return job
 
 
@@ -90,64 +96,95 @@ def assert_all_end(pids, within=10):
         time.sleep(0.1)
 
 
-def on_ranks(*world_sizes):
+def on_ranks(*world_sizes, accelerator="cpu", each=None):
     """Makes a test of a function that every rank runs, in a folder that they share. It is given the world size.
+
+    With ``each`` it makes a test for each of those values, which the function is given too. With ``accelerator="cuda"``
+    every rank has a GPU of its own, and NCCL.
 
     Starting ranks takes seconds, so all such functions of a module share one launch for each world size.
     """
 
     def decorate(case):
-        @pytest.mark.parametrize("world_size", world_sizes)
-        def test(world_size, tmp_path_factory):
-            for size in world_sizes[: world_sizes.index(world_size) + 1]:  # A case may build on a smaller world's.
-                folder, output = _launch(case.__module__, size, tmp_path_factory.getbasetemp())
+        def test(world_size, value, tmp_path_factory):
+            if accelerator == "cuda" and torch.cuda.device_count() < world_size:
+                pytest.skip(f"needs {world_size} GPUs")
+            launch = functools.partial(_launch, case.__module__, accelerator, tmp_path_factory.getbasetemp())
+            for smaller in world_sizes[: world_sizes.index(world_size)]:  # A case may build on a smaller world's.
+                _wait_for(launch(smaller)[1], lambda: False)
+            folder, job = launch(world_size)
             for rank in range(world_size):
-                report = folder / f"{case.__name__}.{rank}.json"
-                assert report.exists(), f"Rank {rank} did not get through this case:\n{output[-6000:]}"
-                failure = json.loads(report.read_text())
-                assert failure is None, f"On rank {rank}: {failure}"
+                report = folder / f"{_name(case, value)}.{rank}.json"
+                _wait_for(job, report.exists)
+                assert report.exists(), f"Rank {rank} did not get through this case:\n{job.output[-6000:]}"
+                outcome = json.loads(report.read_text())
+                if "skipped" in outcome:
+                    pytest.skip(outcome["skipped"])
+                assert "failed" not in outcome, f"On rank {rank}: {outcome['failed']}"
 
-        test.case, test.world_sizes, test.__doc__ = case, world_sizes, case.__doc__
-        return pytest.mark.processes(test)
+        test.__doc__, test.launches = case.__doc__, [(accelerator, size) for size in world_sizes]
+        test.cases = {_name(case, value): (case, () if each is None else (value,)) for value in each or [None]}
+        pairs = [(size, value) for size in world_sizes for value in each or [None]]
+        ids = [f"{size}" if value is None else f"{size}-{value}" for size, value in pairs]
+        return pytest.mark.processes(pytest.mark.parametrize(("world_size", "value"), pairs, ids=ids)(test))
 
     return decorate
 
 
+def _name(case, value):
+    return case.__name__ if value is None else f"{case.__name__}-{value}"
+
+
 @functools.cache
-def _launch(module, world_size, root):
-    folder = root / f"{module}_on_{world_size}"
+def _launch(module, accelerator, root, world_size):
+    """The job goes on in the background, so that each result can be shown as it comes."""
+    folder = root / f"{module}_on_{world_size}_{accelerator}"
     folder.mkdir()
-    with Job(PYTHON, "-m", "jobs", module, world_size, folder) as job, suppress(subprocess.TimeoutExpired):
-        job.process.wait(300)
-    return folder, job.output
+    job = Job(PYTHON, "-m", "jobs", module, accelerator, world_size, folder)
+    atexit.register(job.__exit__)
+    return folder, job
 
 
-def _run_cases(module, world_size, folder):
-    import torch
+def _wait_for(job, condition, timeout=300):
+    """Until the condition holds or the job has ended. A job that takes too long is ended."""
+    deadline = time.monotonic() + timeout
+    while not condition() and job.process.poll() is None:
+        if time.monotonic() > deadline:
+            os.killpg(job.process.pid, signal.SIGKILL)
+            job.process.wait()
+        time.sleep(0.02)
 
+
+def _outcome_of(case, *arguments):
+    try:
+        with warnings.catch_warnings(), no_races():
+            warnings.simplefilter("error", UserWarning)
+            warnings.filterwarnings("ignore", "Training has spent|This DataLoader will create|'set_vital'")
+            case(*arguments)
+    except pytest.skip.Exception as reason:
+        return {"skipped": str(reason)}
+    except (Exception, pytest.fail.Exception):
+        return {"failed": traceback.format_exc()}
+    return {}
+
+
+def _run_cases(module, accelerator, world_size, folder):
     from reference import Net, loader, trainer
 
-    cases = [test.case for test in vars(module).values() if world_size in getattr(test, "world_sizes", ())]
+    tests = [test for test in vars(module).values() if (accelerator, world_size) in getattr(test, "launches", ())]
     torch.set_num_threads(1)
-    # A rank of its own may have the GPU, and so NCCL.
-    first = trainer(strategy="ddp", devices=world_size, accelerator="auto" if world_size == 1 else "cpu")
+    first = trainer(strategy="ddp", devices=world_size, accelerator=accelerator)
     first.fit(Net(), loader())  # This starts the other ranks, which run this program from its top.
-    for case in cases:
-        (folder / case.__name__).mkdir(exist_ok=True)
-        os.chdir(folder / case.__name__)
-        print(f"--- {case.__name__} on rank {first.global_rank}")
+    for name, (case, arguments) in (item for test in tests for item in test.cases.items()):
+        (folder / name).mkdir(exist_ok=True)
+        os.chdir(folder / name)
+        print(f"--- {name} on rank {first.global_rank}")
         torch.manual_seed(0)
-        failure = None
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", UserWarning)
-                warnings.filterwarnings("ignore", "Training has spent|This DataLoader will create|'set_vital'")
-                case(world_size)
-        except (Exception, pytest.fail.Exception):
-            failure = traceback.format_exc()
-        (folder / f"{case.__name__}.{first.global_rank}.json").write_text(json.dumps(failure))
+        report = folder / f"{name}.{first.global_rank}.partial"
+        report.write_text(json.dumps(_outcome_of(case, world_size, *arguments)))
+        report.replace(report.with_suffix(".json"))
         first.strategy.barrier()
 
 
 if __name__ == "__main__":
-    _run_cases(importlib.import_module(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    _run_cases(importlib.import_module(sys.argv[1]), sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))

@@ -47,7 +47,8 @@ def test_manual_optimisation():
 @pytest.mark.processes
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    ("device", "mode"), [("cpu", True), pytest.param("cuda", "reduce-overhead", marks=pytest.mark.cuda)]
+    ("device", "mode"),
+    [("cpu", True), pytest.param("cuda", "reduce-overhead", marks=[pytest.mark.cuda, pytest.mark.real_gpu])],
 )
 def test_the_real_compiler(device, mode):
     run = trainer(accelerator=device, devices=1, compile=mode, accumulate_grad_batches=2, max_epochs=3)

@@ -1,27 +1,50 @@
-"""What only a GPU can show. One card is enough."""
+"""One process on a GPU, real or simulated. One card is enough."""
+
+import re
+from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
+from torchmetrics import MeanAbsoluteError, MetricCollection
 
 import torchere as pl
-from torchere.data import DataFetcher
-from torchere.strategies import DDPStrategy
+from torchere.testing import check_plugin
 
-from jobs import on_ranks, run
+import simulated_gpu
+from gpu_probes import keep_busy, memory_held, memory_held_at_rest, two_gpus
+from jobs import PYTHON, TESTS, run
 from precisions import PRECISIONS, check_precision
-from programs import command
-from reference import Net, Scalar, adam, assert_same_weights, loader, numbers, plain_loop, trainer
+from reference import Adversaries, Net, Scalar, adam, assert_same_weights, loader, numbers, plain_loop, sgd, trainer
 
 pytestmark = pytest.mark.cuda
 
 
+def on_gpu(strategy="single_device", **arguments):
+    return trainer(accelerator="cuda", strategy=strategy, devices=two_gpus() if strategy == "dp" else 1, **arguments)
+
+
+@pytest.mark.processes
+def test_the_digits_example_with_dp_in_float16():
+    pytest.importorskip("sklearn")
+    devices = "2" if torch.cuda.device_count() > 1 else "0,0"
+    options = ("--accelerator=cuda", "--strategy=dp", f"--devices={devices}", "--precision=16")
+    output = run(PYTHON, TESTS.parent / "examples" / "digits.py", *options, timeout=400).output
+    assert "accelerator=cuda, strategy=dp, devices=2, precision=16-mixed" in output
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)", output)[1]) >= 95
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(("strategy", "devices"), [("single_device", 1), ("dp", [0, 0])])
-def test_every_precision(strategy, devices, precision):
+@pytest.mark.parametrize("strategy", ["single_device", "dp"])
+def test_every_precision(strategy, precision):
+    devices = two_gpus() if strategy == "dp" else 1
     check_precision(precision, exact=devices == 1, device="cuda", strategy=strategy, devices=devices)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize(("strategy", "count"), [("single_device", 1), ("dp", 1), ("dp", 2)])
+def test_the_conformance_kit(strategy, count, precision):
+    check_plugin(strategy, accelerator="cuda", devices=two_gpus()[:count], precision=precision)
 
 
 def test_float32_ends_on_the_plain_loops_bits():
@@ -31,127 +54,196 @@ def test_float32_ends_on_the_plain_loops_bits():
     assert_same_weights(model.net, expected)
 
 
-@pytest.mark.parametrize("depth", [None, 1, 4])
-@pytest.mark.parametrize("busy", ["compute", "copy"])
-def test_the_side_stream_never_corrupts_a_batch(depth, busy):
-    """Either stream lags far behind the host, while the allocator is eager to reuse each batch's memory."""
-
-    def move(batch):
-        torch.cuda._sleep(2_000_000 * (busy == "copy"))
-        return pl.data.move_to_device(batch, torch.device("cuda"))
-
-    source = ({"values": [torch.full((2**18,), float(index))]} for index in range(300))
-    extremes = []
-    for batch in DataFetcher(source, "cuda", depth, move):
-        torch.cuda._sleep(2_000_000 * (busy == "compute"))
-        extremes.append(torch.stack(batch["values"][0].aminmax()))
-        del batch
-    assert torch.stack(extremes).tolist() == [[index, index] for index in range(300)]
+# Where things are
 
 
-def test_batches_are_pinned_and_copied_on_a_side_stream_and_memory_stays_flat():
-    def move(batch):
-        assert batch.is_pinned() and torch.cuda.current_stream() != torch.cuda.default_stream()
-        return batch.cuda(non_blocking=True)
-
-    reserved = []
-    for _ in range(30):
-        assert (
-            sum(batch.sum().item() for batch in DataFetcher([torch.ones(2**22)] * 5, "cuda", None, move)) == 5 * 2**22
-        )
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] == reserved[5]
-
-
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_step_that_writes_no_log_never_waits_for_the_gpu():
+@pytest.mark.parametrize("depth", [None, 0, 2])
+@pytest.mark.parametrize("strategy", ["single_device", "dp"])
+def test_hooks_get_batches_outputs_and_logged_values_on_the_modules_device(strategy, depth):
     class Model(Net):
         def training_step(self, batch, batch_idx):
-            torch.cuda.set_sync_debug_mode("error" if 2 <= batch_idx < 20 else "default")
-            self.log("loss", loss := self.loss(batch), prog_bar=True, on_epoch=True)
+            self.log("loss", loss := self.loss(batch), on_epoch=True)
+            self.log("number", 1.5)
             return loss
 
-    arguments = {"precision": "bf16-mixed", "gradient_clip_val": 1, "accumulate_grad_batches": 2, "logger": True}
-    try:
-        (fitted := trainer(accelerator="cuda", devices=1, enable_progress_bar=True, **arguments)).fit(
-            Model(), loader(1)
-        )
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert fitted.global_step == 12
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            return self(batch)
+
+        def note(self, *values):
+            logged = [self.trainer.callback_metrics, self.trainer.logged_metrics]
+            pl.data.map_tensors([values, logged], lambda tensor: devices.add(tensor.device))
+            return values[0] if values else None
+
+        on_after_batch_transfer = on_train_batch_start = on_train_batch_end = on_before_backward = note
+        on_validation_batch_start = on_validation_batch_end = on_validation_end = on_train_epoch_end = note
+
+    devices = set()
+    (fitted := on_gpu(strategy, prefetch_batches=depth)).fit(Model(), loader(), loader())
+    assert devices == {torch.device("cuda", 0)}
+    assert {value.device.type for value in fitted.callback_metrics.values()} == {"cpu"}
 
 
-def test_teardown_leaves_nothing_on_the_gpu():
-    class Large(Scalar):
+def test_under_dp_a_metric_answers_on_the_replicas_device():
+    class Model(Net):
         def __init__(self):
             super().__init__()
-            self.large = nn.Parameter(torch.zeros(2**24))
+            self.error, self.more = MeanAbsoluteError(), MetricCollection({"again": MeanAbsoluteError()})
 
-        def training_step(self, batch, batch_idx):
-            return self.large.mean() + self.weight
+        def validation_step(self, batch, batch_idx):
+            keep_busy()
+            outputs = self(batch)
+            values = [self.error(outputs, batch[1]), self.more(outputs, batch[1])["again"], self.error.total]
+            values += [self.error.compute(), self.more["again"].compute(), self.error]
+            assert {value.device for value in values} == {outputs.device}
+            self.log("error", self.error)
 
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters())
-
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
-    trainer(accelerator="cuda", strategy="dp", devices=[0, 0]).fit(model := Large(), numbers([1, 2], 2))
-    assert model.device.type == "cpu" and torch.cuda.memory_reserved() - before < 2**24
-
-
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
-def test_one_rank_on_nccl(strategy):
-    run(*command("train", accelerator="cuda", strategy=strategy, devices=1))
+    expected = trainer().validate(Model(), loader(), verbose=False)
+    with torch.cuda.stream(torch.cuda.Stream()):  # Which the replicas' threads must all follow.
+        assert on_gpu("dp").validate(Model(), loader(), verbose=False) == [pytest.approx(expected[0])]
 
 
-def on_one_card(**arguments):
-    strategy = DDPStrategy(["cuda:0"] * dist.get_world_size(), process_group_backend="gloo")
-    return {"strategy": strategy} | arguments
+@pytest.mark.parametrize("threaded", [None, False])
+def test_under_dp_each_replica_draws_numbers_of_its_own_on_its_device(threaded):
+    class Model(Net):
+        def predict_step(self, batch, batch_idx):
+            return torch.rand(2, device="cuda") + batch
+
+    def draw():
+        torch.manual_seed(1)
+        strategy = pl.strategies.DataParallelStrategy(threaded=threaded)
+        (drawn,) = trainer(accelerator="cuda", strategy=strategy, devices=two_gpus()).predict(Model(), [torch.zeros(4)])
+        return drawn.tolist()
+
+    assert len(set(draw())) == 4 and draw() == draw()
 
 
-@on_ranks(2)
-def test_two_ranks_share_the_card_over_gloo(world):
-    for precision in PRECISIONS:
-        check_precision(precision, exact=False, world_size=world, device="cuda", **on_one_card())
-    trainer(accelerator="cuda", accumulate_grad_batches=2, **on_one_card()).fit(model := Net(), loader(5))
-    assert_same_weights(model.net, plain_loop(loader(20)), 1e-5)
+def test_under_dp_an_output_on_the_host_stays_there():
+    class Model(Net):
+        def validation_step(self, batch, batch_idx):
+            return batch[0].cpu()
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            self.rows = outputs.numpy()
+
+    on_gpu("dp").validate(model := Model(), loader(23), verbose=False)
+    assert model.rows.shape == (23, 4)
 
 
-class Normalised(Net):
-    def __init__(self):
-        super().__init__()
-        self.net.insert(1, nn.BatchNorm1d(8))
-
-
-@on_ranks(2)
-def test_sync_batchnorm_equals_one_process(world):
-    trainer(devices=1).fit(expected := Normalised(), loader(8, drop_last=True))
-    fitted = trainer(accelerator="cuda", sync_batchnorm=True, **on_one_card())
-    fitted.fit(model := Normalised(), loader(4, drop_last=True))
-    assert_same_weights(model, expected, 1e-5)
-
-
-def test_a_loader_may_pin_memory_itself():
-    batches = DataLoader(torch.arange(6.0), num_workers=2, pin_memory=True, persistent_workers=True)
-    trainer(accelerator="cuda", devices=1, max_epochs=2, prefetch_batches=2).fit(model := Scalar(), batches)
-    assert model.gradients == [*range(6)] * 2
-
-
-@on_ranks(1)
-def test_sharded_training_types_on_nccl(world):
-    for strategy in ("ddp_zero1", "ddp_sharded", "fsdp", "fsdp_cpu_offload"):
-        for precision in ("32-true", "16-mixed", "bf16-mixed"):
-            check_precision(precision, exact=False, device="cuda", strategy=strategy, devices=1)
-        for epochs, path in ((1, None), (2, "first.ckpt")):
-            fitted = trainer(accelerator="cuda", strategy=strategy, devices=1, max_epochs=epochs)
-            fitted.fit(model := Net(optimizer=adam), loader(), ckpt_path=path)
-            fitted.save_checkpoint("first.ckpt")
-        assert_same_weights(model.net, plain_loop(loader(), 2, optimizer=adam), 1e-5)
-
-
-def test_a_name_may_be_logged_from_the_host_and_from_the_gpu():
+@pytest.mark.parametrize("first", range(4))
+@pytest.mark.parametrize("strategy", ["single_device", "dp"])
+def test_a_name_may_be_logged_from_anywhere(strategy, first):
     class Model(Scalar):
         def test_step(self, batch, batch_idx):
-            self.log("value", [batch.cpu(), batch, batch.item()][batch_idx % 3])
+            for reduction in ("mean", "sum", "min", "max"):
+                value = getattr(batch, reduction)()
+                forms = [value.cpu(), value, value.item(), value.to(two_gpus()[1])]
+                self.log(reduction, forms[(first + batch_idx + batch.device.index) % 4], reduce_fx=reduction)
 
-    assert trainer(accelerator="cuda", devices=1).test(Model(), numbers(range(7))) == [{"value": 3}]
+    (results,) = on_gpu(strategy).test(Model(), numbers([3, 4, 9, 5, 2, 1, 6, 7, 8, 5], 2), verbose=False)
+    assert results == {"mean": 5, "sum": 50, "min": 1, "max": 9}
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [sgd, adam, partial(torch.optim.Adam, fused=True), torch.optim.Adagrad, torch.optim.NAdam, torch.optim.LBFGS],
+    ids=["sgd", "adam", "fused", "adagrad", "nadam", "lbfgs"],
+)
+def test_an_optimizer_that_was_built_on_the_host_serves_two_fits(optimizer):
+    def fit_twice(make_trainer):
+        kept = optimizer((model := Net()).parameters())
+        model.configure_optimizers = lambda: kept
+        for _ in range(2):
+            make_trainer().fit(model, loader(23))
+        return model
+
+    assert_same_weights(fit_twice(on_gpu), fit_twice(trainer), 1e-2 if optimizer is torch.optim.LBFGS else 1e-5)
+
+
+# After a run
+
+
+class Keeping(Net):
+    """Gives the Trainer all that it could hold on to."""
+
+    def __init__(self):
+        super().__init__(optimizer=adam)
+        self.error = MeanAbsoluteError()
+        self.register_buffer("table", torch.ones(8))
+
+    def training_step(self, batch, batch_idx):
+        self.error(self(batch), batch[1])
+        self.log_dict({"loss": self.loss(batch), "error": self.error}, prog_bar=True, on_epoch=True)
+        return self.loss(batch)
+
+
+def assert_leaves_nothing(fit):
+    before = memory_held_at_rest()
+    kept = fit()
+    after = memory_held()
+    assert kept and after[0] <= before[0] and after[1] <= before[1], (before, after)
+
+
+@pytest.mark.parametrize("stop", [{}, {"max_steps": 2}], ids=["whole epoch", "cut short"])
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("strategy", ["single_device", "dp"])
+def test_nothing_is_left_on_the_gpu(strategy, precision, stop):
+    def fit():
+        defaults = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"))
+        fitted = on_gpu(strategy, precision=precision, callbacks=pl.callbacks.EMAWeightAveraging(), **defaults | stop)
+        fitted.fit(Keeping(), loader(), loader())
+        return fitted
+
+    assert_leaves_nothing(fit)
+
+
+def test_nor_after_manual_optimisation_a_test_or_a_prediction():
+    def work():
+        manual, tester, predictor = on_gpu(precision=16), on_gpu(), on_gpu(prefetch_batches=2)
+        manual.fit(Adversaries(), loader())
+        tester.test(Net(), iter(loader()), verbose=False)
+        return manual, tester, predictor, predictor.predict(Net(), loader())
+
+    assert_leaves_nothing(work)
+
+
+# An accelerator of the user's
+
+
+class Mine(pl.Accelerator):
+    """Says only which devices it has."""
+
+    device_type = "cuda"
+
+    @classmethod
+    def auto_device_count(cls):
+        return torch.accelerator.device_count()
+
+
+def test_a_users_accelerator_keeps_every_promise_with_the_devices_random_state():
+    check_plugin(Mine, devices=[two_gpus()[1]])
+    assert torch.accelerator.current_device_index() == two_gpus()[1]
+    torch.accelerator.set_device_index(0)
+
+
+@pytest.mark.simulator
+def test_a_users_accelerator_gets_pinned_copies_and_a_profiler_that_waits():
+    trainer(accelerator=Mine(), devices=1, profiler="simple").fit(Net(), loader(512, 1024))
+    assert {copy.how for copy in simulated_gpu.copies() if copy.bytes >= 2048} == {"asynchronous"}
+    assert sum(wait.place.startswith("simple.py") for wait in simulated_gpu.host_waits()) > 10
+
+
+def test_a_model_summary_and_a_checkpoint_of_a_recurrent_model():
+    class Model(Net):
+        example_input_array = ([torch.ones(2, 4)],)
+
+        def __init__(self):
+            super().__init__()
+            self.recurrent = nn.GRU(4, 4)
+
+        def forward(self, batch):
+            return self.net(self.recurrent(batch[0])[0])
+
+    fitted = on_gpu(enable_model_summary=True, enable_checkpointing=True, plugins=pl.plugins.AsyncCheckpointIO())
+    fitted.fit(model := Model(), loader())
+    assert_same_weights(Model.load_from_checkpoint(fitted.checkpoint_callback.best_model_path), model)

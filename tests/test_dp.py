@@ -12,12 +12,13 @@ from torchmetrics.classification import BinaryAccuracy, BinaryAUROC
 import torchere as pl
 from torchere.strategies import DataParallelStrategy
 
+from gpu_probes import two_gpus
 from reference import Net, Scalar, assert_same_weights, loader, numbers, trainer
 
 WAYS = {
     "one after another": lambda **more: {"strategy": DataParallelStrategy(**more), "devices": 2},
     "threads": lambda **more: {"strategy": DataParallelStrategy(threaded=True, **more), "devices": 2},
-    "cuda": lambda **more: {"strategy": DataParallelStrategy(**more), "devices": [0, 0], "accelerator": "cuda"},
+    "cuda": lambda **more: {"strategy": DataParallelStrategy(**more), "devices": two_gpus(), "accelerator": "cuda"},
 }
 
 

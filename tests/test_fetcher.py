@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchere as pl
-from torchere.data import DataFetcher, move_to_device, side_stream
+from torchere.data import DataFetcher, move_to_device
 
 from jobs import on_ranks
 from reference import Net, Scalar, assert_same_weights, loader, numbers, plain_loop, trainer
@@ -88,18 +88,6 @@ def test_containers_of_the_users_own():
     ((tagged, attributes),) = DataFetcher([batch], "meta")
     assert all(tensor.is_meta for tensor in (tagged[0], attributes.ids, attributes["ids"]))
     assert tagged.tag == "name" and batch[0][0] is batch[1].ids is one
-
-
-def test_every_dense_tensor_of_a_batch_is_found_for_record_stream():
-    class Slotted:
-        __slots__ = ("nodes", "unset")
-
-    (slotted := Slotted()).nodes, matrix = torch.ones(1), torch.eye(2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Sparse layouts are in beta.
-        batch = [slotted, Graph(matrix.to_sparse()), {"rows": matrix.to_sparse_csr()}]
-    found = list(side_stream._on_gpu(batch, torch.device("cpu"), set()))
-    assert [tensor.layout for tensor in found] == [torch.strided] * 6
 
 
 @pytest.mark.cuda

@@ -94,7 +94,8 @@ open("seen.json", "w").write(json.dumps(seen))
 def test_a_model_from_a_notebook_cell_is_fitted_twice():
     """In a real Jupyter kernel."""
     Path("cell.py").write_text(NOTEBOOK)
-    job = run(PYTHON, "-m", "jupyter_client.runapp", "cell.py", IPYTHONDIR="ipython", JUPYTER_RUNTIME_DIR="jupyter")
+    runner = "import jupyter_client.runapp as app; app.OUTPUT_TIMEOUT = 120; app.main()"  # Its own is 10 s.
+    job = run(PYTHON, "-c", runner, "cell.py", IPYTHONDIR="ipython", JUPYTER_RUNTIME_DIR="jupyter")
     assert "\rEpoch 1/1  6/6" in job.output and "Sequential" in job.output and "from fork" not in job.output
     seen = json.loads(Path("seen.json").read_text())
     assert ['Use strategy="ddp_fork"' in refusal for refusal in seen["refusals"]] == [True, True]

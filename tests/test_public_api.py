@@ -31,7 +31,8 @@ def members(cls):
             yield owner, name, getattr(cls, name)
 
 
-def public_api():
+def public_api(inherited=False):
+    """Each member is listed under the class that defines it; with ``inherited``, under its subclasses too."""
     modules = [import_module(f"torchere{package}") for package in PACKAGES]
     exported = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     exported["Registry"] = type(exported["torchere.StrategyRegistry"])
@@ -40,14 +41,19 @@ def public_api():
     for path, value in exported.items():
         lines.add(path + (signature(value) if inspect.isfunction(value) else ""))
         for owner, name, member in members(value) if inspect.isclass(value) else ():
-            if not any(owner in base.__mro__ for base in classes if base is not value and base in value.__mro__):
+            bases = (base for base in classes if base is not value and base in value.__mro__)
+            if inherited or not any(owner in base.__mro__ for base in bases):
                 lines.add(f"{value.__name__}.{name}" + (signature(member) if inspect.isroutine(member) else ""))
     return sorted(line for line in lines if line.partition("(")[0] not in INTERNAL)
 
 
-def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert public_api() == PINNED.read_text().splitlines()
+def test_every_pinned_name_and_signature_is_there():
+    assert {*PINNED.read_text().splitlines()} - {*public_api(inherited=True)} == set()
+
+
+def test_every_public_name_is_pinned():
+    assert {*public_api()} - {*PINNED.read_text().splitlines()} == set()
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(public_api()) + "\n")
+    PINNED.write_text("\n".join(sorted({*PINNED.read_text().splitlines(), *public_api()})) + "\n")

@@ -11,7 +11,7 @@ from user_plugins import BrainFloatHost, Counting, RoundedInputs
 
 
 def test_built_ins_are_registered(registry):
-    assert registry.available_accelerators() == ["cpu", "cuda", "gpu", "mps", "tpu"]
+    assert registry.available_accelerators() == ["cpu", "cuda", "gpu", "mps", "tpu", "xpu"]
     assert {"single_device", "dp", "ddp", "ddp_spawn", "ddp_fork", "ddp_notebook"} <= {*registry.available_strategies()}
     assert {"32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true"} <= {
         *registry.available_precisions()
@@ -173,7 +173,7 @@ def test_a_name_and_the_instance_that_it_means_do_not_conflict():
     assert trainer(precision=16, plugins=[plugin]).precision_plugin is plugin
 
 
-@pytest.mark.parametrize("name", ["cuda", "mps"])
+@pytest.mark.parametrize("name", ["cuda", "mps", "xpu"])
 def test_a_missing_device_is_named(name):
     if pl.StrategyRegistry.get(name).is_available():
         pytest.skip(f"this machine has {name}")

@@ -2,11 +2,9 @@
 
 import random
 import signal
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -16,7 +14,6 @@ from torchmetrics import MeanMetric
 
 import torchere as pl
 from torchere.callbacks import EarlyStopping, ModelCheckpoint
-from torchere.data import fetcher, side_stream
 
 from jobs import on_ranks
 from reference import Net, Noisy, Scalar, Thorough, assert_same_weights, fp16, loader, numbers, trainer, whole
@@ -171,21 +168,6 @@ def test_a_resumed_run_ends_on_the_unbroken_runs_bits(seed):
 @pytest.mark.parametrize("seed", range(100, 130))
 def test_the_same_on_a_gpu(seed):
     Case(seed, device="cuda").check()
-
-
-def read_one_ahead_as_for_a_gpu(monkeypatch):
-    """The streams are stand-ins that do nothing."""
-    monkeypatch.setattr(fetcher.DataFetcher, "copies_ahead", property(lambda self: self.prefetch_batches != 0))
-    monkeypatch.setattr(fetcher, "pin", lambda batch: batch)
-    monkeypatch.setattr(side_stream, "torch", MagicMock(**{"cuda.stream": lambda stream: nullcontext()}))
-    monkeypatch.setattr(side_stream, "_side_stream", MagicMock())
-    monkeypatch.setattr(side_stream, "_on_gpu", lambda *arguments: ())
-
-
-@pytest.mark.parametrize("seed", range(100, 130))
-def test_the_same_when_batches_are_read_one_ahead_as_for_a_gpu(seed, monkeypatch):
-    read_one_ahead_as_for_a_gpu(monkeypatch)
-    Case(seed).check()
 
 
 @on_ranks(2)

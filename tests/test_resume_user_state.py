@@ -13,7 +13,7 @@ import torchere as pl
 from torchere.callbacks import EarlyStopping, EMAWeightAveraging
 
 from reference import Net, Noisy, assert_same_weights, dataset, loader, trainer
-from test_resume import StatefulDataLoader, read_one_ahead_as_for_a_gpu
+from test_resume import StatefulDataLoader
 
 ROUNDS = 3
 MOMENTS = [("on_train_batch_end", 2), ("on_train_batch_end", 5), ("on_train_batch_end", 6), ("on_train_epoch_end", 2)]
@@ -225,14 +225,24 @@ def test_a_subclass_of_the_stateful_loader_gets_plain_batches():
     assert run.global_step == 6
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_transfer_hook_that_draws_one_step_early(workers, monkeypatch):
+def test_transfer_hooks_and_a_collate_function_that_draw(workers, device):
     class Model(Net):
         def on_before_batch_transfer(self, batch, dataloader_idx):
-            return batch[0] + torch.rand(4), batch[1]
+            return batch[0] + torch.rand(4, device=batch[0].device), batch[1]
 
-    read_one_ahead_as_for_a_gpu(monkeypatch)
-    assert_resumes_exactly(lambda: (Model(0.5), [loader(num_workers=workers)], {}), MOMENTS[0])
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch[0].to(device) + torch.rand(4, device=device), batch[1].to(device)
+
+    def collate(samples):
+        inputs, targets = (part.to("cpu" if workers else device) for part in torch.utils.data.default_collate(samples))
+        return inputs + torch.randn_like(inputs), targets
+
+    arguments = {"accelerator": device, "devices": 1}
+    assert_resumes_exactly(
+        lambda: (Model(0.5), [loader(num_workers=workers, collate_fn=collate)], arguments), MOMENTS[0]
+    )
 
 
 def test_what_cannot_be_found_again_is_said(capsys):

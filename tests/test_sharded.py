@@ -21,6 +21,7 @@ from torchere.strategies import FSDPStrategy, ZeroRedundancyStrategy, trail
 
 import test_resume
 from jobs import on_ranks
+from mixed_fsdp import Blocks, check_mixed_precision
 from precisions import PRECISIONS, check_precision
 from reference import Net, Stream, adam, assert_same_weights, dataset, fp16, loader, network, plain_loop, trainer, whole
 from test_updates import lbfgs
@@ -401,3 +402,28 @@ def test_fsdp_ranks_may_repeat_a_block_that_stays_whole(world):
         model.on_test_batch_end = lambda *arguments: time.sleep(0.3)
         (result,) = sharded(strategy).test(model, loader(), verbose=False)
     assert result["test_loss"] > 0
+
+
+@on_ranks(2, each=["16-mixed", "bf16-mixed", "user"])
+def test_fsdp_gathers_matrices_in_half_precision(world, precision):
+    check_mixed_precision("cpu", "fsdp", precision, world)
+
+
+@on_ranks(2)
+def test_fsdp_keeps_a_policy_of_the_users(world):
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    strategy = FSDPStrategy(shard_options={"mp_policy": MixedPrecisionPolicy()})
+    sharded(strategy, precision="bf16-mixed").test(model := Blocks(), loader(), verbose=False)
+    assert model.net[0].seen == {(torch.float32,) * 3}
+
+
+@on_ranks(2, each=SHARDED[:2])
+def test_an_optimizer_that_holds_a_share_serves_a_second_fit_of_its_kind_only(world, strategy):
+    kept = adam((model := Net()).parameters())
+    model.configure_optimizers = lambda: kept
+    for _ in range(2):
+        sharded(strategy).fit(model, loader())
+    assert_same_weights(model.net, plain_loop(loader(8), 2, optimizer=adam), 1e-5)
+    with pytest.raises(pl.ConfigurationError, match=f"strategy='{strategy}' left each rank a share of this Adam's"):
+        sharded("ddp").fit(model, loader())

@@ -411,3 +411,31 @@ def test_manual_optimisation_of_a_gan_with_every_precision(precision):
             optimizer.step()
     trainer(precision=fp16() if precision == "16-mixed" else precision).fit(model := Adversaries(), loader())
     assert_same_weights(model.float(), expected, max(PRECISIONS[precision][1], 1e-6))
+
+
+def test_gradients_are_dropped_before_validation_and_after_fit():
+    class Model(Net):
+        def on_validation_start(self):
+            has_gradients.append(self.net[0].weight.grad is not None)
+
+    has_gradients = []
+    run = trainer(accumulate_grad_batches=2, val_check_interval=3, num_sanity_val_steps=0)
+    run.fit(model := Model(), loader(), loader())
+    assert has_gradients == [True, False]  # The first validation falls within an update.
+    assert_same_weights(model.net, plain_loop(loader(8)), 1e-6)
+    trainer().fit(model, loader())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_manual_step_keeps_the_gradients_that_it_is_accumulating_across_validation():
+    class Model(Net):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch) / 2)
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    trainer(val_check_interval=1).fit(model := Model(), loader(4, 24), loader())
+    assert_same_weights(model.net, plain_loop(loader(8, 24)), 1e-6)
