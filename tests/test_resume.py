@@ -176,6 +176,24 @@ def test_the_same_on_several_ranks(world):
         Case(seed, world).check()
 
 
+@on_ranks(2)
+def test_ranks_still_draw_apart_after_a_signal_before_the_first_epoch(world):
+    class Model(Net):
+        def on_train_start(self):
+            if self.is_ended:
+                signal.raise_signal(signal.SIGTERM)
+
+    def fit(is_ended=False, path=None):
+        pl.seed_everything(int(bool(path)), verbose=False)
+        (model := Model(dropout=0.5)).is_ended = is_ended
+        trainer(devices=world).fit(model, loader(), ckpt_path=path)
+        return model
+
+    with pytest.raises(SystemExit, match="143"):
+        fit(is_ended=True)
+    assert_same_weights(fit(path="last"), fit())
+
+
 class Seeing(Scalar):
     def __init__(self):
         super().__init__()

@@ -358,16 +358,109 @@ def test_a_hook_that_freezes_the_model_just_to_save_it(moment):
     assert_resumes_exactly(lambda: (Thawing(), [loader()], {}), moment, action=save_frozen)
 
 
-def test_a_parameter_group_that_a_hook_added_is_named():
-    class Model(Net):
-        def configure_optimizers(self):
-            return self.make_optimizer(self.net[3].parameters())
+class Unfreezing(Net):
+    def __init__(self, hook):
+        super().__init__(dropout=0.5)
+        self.net[0].requires_grad_(False)
+        setattr(self, hook, self.unfreeze_first_layer)
 
+    def configure_optimizers(self):
+        return self.make_optimizer(self.net[3].parameters())
+
+    def unfreeze_first_layer(self):
+        if self.current_epoch == 1 or self.on_train_start == self.unfreeze_first_layer:
+            self.optimizers().add_param_group({"params": self.net[0].requires_grad_(True).parameters(), "lr": 0.02})
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start", "on_train_epoch_end"])
+def test_a_parameter_group_that_a_hook_added_resumes(hook, moment):
+    assert_resumes_exactly(lambda: (Unfreezing(hook), [loader(samples=12)], {}), moment)
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_the_same_if_the_epoch_that_added_it_was_cut_short(hook):
+    (stopped := trainer(max_epochs=3, max_steps=5)).fit(Unfreezing(hook), loader(samples=12))
+    stopped.save_checkpoint("stopped.ckpt")
+    trainer(max_epochs=3).fit(resumed := Unfreezing(hook), loader(samples=12), ckpt_path="stopped.ckpt")
+    torch.manual_seed(0)
+    trainer(max_epochs=3).fit(unbroken := Unfreezing(hook), loader(samples=12))
+    assert_same_weights(resumed, unbroken)
+
+
+def test_a_group_of_parameters_that_the_model_lacks_is_named():
+    class Model(Net):
         def on_train_start(self):
-            self.optimizers().add_param_group({"params": self.net[0].parameters()})
+            self.optimizers().add_param_group({"params": torch.zeros(1, requires_grad=True)})
 
     with pytest.raises(pl.CheckpointError, match=r"has 2 parameter groups.*has 1.*frozen until"):
         run_twice(lambda: (Model(), [loader()], {}), MOMENTS[0])
+
+
+class CollectingInAHelper(Collecting):
+    def on_train_epoch_start(self):
+        self._losses = []
+
+    @torch.no_grad()
+    def on_train_epoch_end(self):
+        self.add_mean()
+
+    def add_mean(self):
+        self.net[0].bias += torch.stack(self._losses).mean()
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_outputs_are_saved_however_the_hook_gets_at_them(moment):
+    assert_resumes_exactly(lambda: (CollectingInAHelper(), [loader(samples=12)], {}), moment)
+
+
+def test_a_list_that_is_large_or_cannot_be_saved_is_named(capsys):
+    class Model(Collecting):
+        def on_train_epoch_start(self):
+            self.shards, self.objects = [torch.zeros(2**19)], [object()]
+
+    with pytest.warns(UserWarning, match=r"Model\.shards adds 2\.0 MiB"):
+        assert_resumes_exactly(lambda: (Model(), [loader(samples=12)], {}), MOMENTS[0])
+    assert "changed during training in Model.objects." in capsys.readouterr().err
+
+
+# Stopping
+
+
+@pytest.mark.parametrize(("stop_at", "signal_at", "min_epochs", "steps"), [(5, 5, 0, 5), (2, 4, 2, 6), (6, 6, 0, 6)])
+def test_a_stop_that_is_still_to_come_outlasts_a_signal(stop_at, signal_at, min_epochs, steps):
+    class Stopper(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop |= trainer.global_step == stop_at
+
+    def program():
+        return Collecting(), [loader(samples=12)], {"callbacks": [Stopper()], "min_epochs": min_epochs}
+
+    unbroken, resumed = run_twice(program, ("on_train_batch_end", signal_at))
+    assert resumed.global_step == unbroken.global_step == steps
+    assert_same_weights(resumed.model, unbroken.model)
+
+
+def test_a_signal_in_the_last_update_leaves_its_validation_and_hooks_to_the_next_job():
+    class Model(Collecting):
+        def on_validation_end(self):
+            validated.append(self.global_step)
+
+    def program(steps=4):
+        arguments = {"max_steps": steps, "val_check_interval": 2, "num_sanity_val_steps": 0}
+        return Model(), [loader(shuffle=True), loader()], arguments
+
+    validated = []
+    unbroken, resumed = run_twice(program, ("on_train_batch_end", 4))
+    assert validated == [2, 4] * 2
+    assert_same_weights(resumed.model, unbroken.model)
+    resumed.save_checkpoint("ended.ckpt")
+    for seed, path in enumerate((None, "ended.ckpt")):  # And training can still go on from there.
+        pl.seed_everything(seed, verbose=False)
+        model, loaders, arguments = program(9)
+        trainer(max_epochs=4, **arguments).fit(model, *loaders, ckpt_path=path)
+        unbroken = model if path is None else unbroken
+    assert_same_weights(model, unbroken)
 
 
 # Callbacks

@@ -12,7 +12,7 @@ from torchere.data.nesting import local_part
 from torchere.errors import CheckpointError
 from torchere.version import __version__
 
-FORMAT_VERSION = 2  # It only adds to format 1, which is read as it is.
+FORMAT_VERSION = 3  # trainer/migrations.py reads what the earlier ones hold in another way.
 
 HEADER = {
     "torchere_format": FORMAT_VERSION,

@@ -98,6 +98,15 @@ def without_derived(plain: Any) -> Any:
     return type(plain)(map(without_derived, plain)) if type(plain) in (list, tuple) else plain
 
 
+def size_of(plain: Any) -> int:
+    """About how many bytes it takes in a checkpoint."""
+    if isinstance(plain, torch.Tensor):
+        return plain.numel() * plain.element_size()
+    if isinstance(plain, (dict, list, tuple)):
+        return sum(map(size_of, plain.values() if isinstance(plain, dict) else plain))
+    return len(plain) if isinstance(plain, (str, bytes)) else 8
+
+
 def _take_apart(value: Any) -> tuple[str, Any]:
     cls = type(value)
     if isinstance(value, (set, frozenset)):

@@ -1,7 +1,7 @@
 """Turning a loader into rounds, which all ranks go through together."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
@@ -13,11 +13,10 @@ from torchere.data import loaders
 from torchere.data.cross_checks import check_same_dataset, warn_if_same_batch
 from torchere.data.dealing import Dealer, Ranks, Tap
 from torchere.data.fetcher import DataFetcher, Profiler
-from torchere.data.generators import Drawer, shuffling_generators
 from torchere.data.limits import apply_limit, empty_error
+from torchere.data.loader_parts import LoaderParts
 from torchere.data.loader_traits import traits_of
 from torchere.data.reader import Reader, Rewind
-from torchere.data.sampler_memory import SamplerMemory
 from torchere.data.transfer import Transfer
 from torchere.errors import ConfigurationError, warn
 from torchere.seed import workers_are_seeded
@@ -42,6 +41,9 @@ class FeedSettings:
     prefetch_batches: int | None = None
     prefetch_factor: int | None = None
     profiler: Profiler | None = None
+    trainer: Any = None
+    owners: tuple[Any, ...] = ()
+    """With ``trainer``, what ``LoaderParts`` must not take for parts of the loader."""
 
 
 class Feed:
@@ -53,7 +55,7 @@ class Feed:
 
     def __init__(self, loader: Any, settings: FeedSettings, ranks: Ranks) -> None:
         self.loader = loader
-        self.sampler_memory = SamplerMemory(loader if settings.training else None)
+        self.parts = LoaderParts(loader, settings.trainer, settings.owners)
         self.settings = settings
         self.ranks = ranks
         self.indices: Any = None
@@ -64,7 +66,8 @@ class Feed:
         self._start = self.consumed = 0
         self.length = self.full_length = self._plan()
         own_workers = self.dealt or workers_are_seeded()
-        self._reader = Reader(loader, self._tap(), ranks.global_rank * own_workers, settings.prefetch_factor)
+        rank = ranks.global_rank * own_workers
+        self._reader = Reader(loader, self.parts, self._tap(), rank, settings.prefetch_factor)
         self.fetcher = DataFetcher(self._reader, settings.device, settings.prefetch_batches, profiler=settings.profiler)
         self.fetcher.transfer, self.fetcher.traits = settings.transfer, traits_of(loader)
         self._reader.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
@@ -146,9 +149,12 @@ class Feed:
     def _layout(self) -> dict[str, Any]:
         return {"world_size": self.ranks.world_size, "batch_size": getattr(self.loader, "batch_size", None)}
 
-    def seek(self, position: dict[str, Any], on_arrival: Callable[[bool], None]) -> int:
+    def seek(
+        self, position: dict[str, Any], on_arrival: Callable[[bool], None], on_progress: Callable[[int, bool], None]
+    ) -> int:
         """Make the next epoch start at ``position``. Returns the index of its first round.
 
+        ``on_progress`` is told of each round that is passed over on the way, and whether its batch had to be loaded.
         With another world size or batch size, the rest of the data makes a shorter epoch of its own.
         """
         rounds: int = position["rounds"]
@@ -160,9 +166,19 @@ class Feed:
             rounds, offset = (0, batches) if self.follows_any_layout else (batches // self.ranks.world_size, 0)
         self.leave_out(offset)
         self._start = self.consumed = rounds
+
+        def on_round_skipped(index: int, was_loaded: bool) -> None:
+            self._on_round_skipped(index)
+            on_progress(index, was_loaded)
+
         if rounds or offset:  # Else the start of the epoch is the place.
-            self._reader.rewind = Rewind(bookmark, rounds, self._on_round_skipped, on_arrival)
+            self._reader.rewind = Rewind(bookmark, rounds, on_round_skipped, on_arrival)
         return rounds
+
+    @property
+    def is_seeking(self) -> bool:
+        """Whether the next epoch must first pass over batches, after which it calls ``on_arrival``."""
+        return self._reader.rewind is not None
 
     def carried_over(self) -> Any:
         """Between two epochs, the state that the next one starts from, if the loader has one."""
@@ -181,10 +197,6 @@ class Feed:
             total = min(self.full_length * world_size, self._available or math.inf) if batches else None
             round_off = math.floor if self._drop_ragged else math.ceil
             self.length = self.full_length if total is None else max(0, round_off((total - batches) / world_size))
-
-    @property
-    def drawers(self) -> list[Drawer]:
-        return self._reader.drawers
 
     @property
     def restores_its_workers(self) -> bool:
@@ -287,12 +299,6 @@ def open_feed(loader: Any, settings: FeedSettings, ranks: Ranks) -> Feed:
     if ranks.world_size == 1:
         return Feed(loader, settings, ranks)
     return (DealtFeed if _can_be_dealt(loader, settings) else ShardedFeed)(loader, settings, ranks)
-
-
-def generators_of(feeds: Sequence[Feed]) -> list[Any]:
-    """The loaders' own random generators, in the order that checkpoints keep their states in."""
-    shuffling = [generator for feed in feeds for generator in shuffling_generators(feed.loader)]
-    return [*shuffling, *(drawer for feed in feeds for drawer in feed.drawers)]
 
 
 def estimate_rounds(loader: Any, settings: FeedSettings, world_size: int) -> int | None:

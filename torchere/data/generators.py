@@ -1,70 +1,49 @@
-"""The random generators that a loader, its samplers and its dataset keep for themselves."""
+"""The random generators of torch, numpy and ``random``, and their states as data that a checkpoint can hold."""
 
 import random
-from collections.abc import Iterator
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy
 import torch
 
-from torchere.data.loaders import samplers_of
 from torchere.plain_values import from_plain, to_plain
 
-_DEPTH = 6  # Enough for a subset of a dataset with a list of transforms.
-_WIDTH = 64  # A longer container holds data.
+GeneratorState = tuple[str, Any]
+"""The kind of generator, and its state."""
 
-
-def shuffling_generators(loader: Any) -> list[torch.Generator]:
-    """Those that torch's own classes take as ``generator``."""
-    candidates = [getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader))]
-    return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+_TYPES = (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
 
 
 def is_generator(value: Any) -> bool:
-    return type(value) in (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random)
+    """``SystemRandom`` has no state."""
+    return issubclass(type(value), _TYPES) and not issubclass(type(value), random.SystemRandom)
 
 
-class Drawer:
-    """A generator of torch, numpy or ``random``, whose state is data that a checkpoint can hold."""
-
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
-        self._kind = f"{type(generator).__name__} {getattr(generator, 'device', '')}"
-
-    def get_state(self) -> tuple[str, Any]:
-        generator = self._generator
-        if isinstance(generator, numpy.random.Generator):
-            return self._kind, to_plain(generator.bit_generator.state)
-        if isinstance(generator, numpy.random.RandomState):
-            return self._kind, to_plain(generator.get_state(legacy=False))
-        return self._kind, generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-    def set_state(self, saved: tuple[str, Any]) -> None:
-        generator, (kind, state) = self._generator, saved
-        if kind != self._kind:  # The program has changed since.
-            return
-        if isinstance(generator, numpy.random.Generator):
-            generator.bit_generator.state = from_plain(state)
-        else:
-            (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(from_plain(state))
+def is_global(generator: Any) -> bool:
+    """Whether it is one of the three that the accelerator's random state holds."""
+    functions: Any = (random.random, numpy.random.random)
+    return generator is torch.default_generator or any(generator is function.__self__ for function in functions)
 
 
-def drawers_in(*owners: Any, besides: list[torch.Generator]) -> list[Drawer]:
-    """The generators among the owners' attributes, and among theirs."""
-    seen = set(map(id, besides))
-    return [Drawer(generator) for owner in owners for generator in _search(owner, _DEPTH, seen)]
+def _kind_of(generator: Any) -> str:
+    return f"{type(generator).__name__} {getattr(generator, 'device', '')}"
 
 
-def _search(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    if id(value) in seen or isinstance(value, (type, ModuleType, FunctionType, torch.nn.Module)):
+def state_of(generator: Any) -> GeneratorState:
+    if isinstance(generator, numpy.random.Generator):
+        state = to_plain(generator.bit_generator.state)
+    elif isinstance(generator, numpy.random.RandomState):
+        state = to_plain(generator.get_state(legacy=False))
+    else:
+        state = generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    return _kind_of(generator), state
+
+
+def set_state(generator: Any, saved: GeneratorState) -> None:
+    kind, state = saved
+    if kind != _kind_of(generator):  # The program has changed since.
         return
-    seen.add(id(value))
-    if is_generator(value):
-        yield value
-    elif depth:
-        is_container = type(value) in (list, tuple, dict)
-        parts = value if is_container else getattr(value, "__dict__", {})
-        if not is_container or len(parts) <= _WIDTH:
-            for part in list(parts.values()) if hasattr(parts, "values") else parts:
-                yield from _search(part, depth - 1, seen)
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = from_plain(state)
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(from_plain(state))

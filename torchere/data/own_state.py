@@ -1,6 +1,7 @@
 """Loaders that can save their place, such as torchdata's StatefulDataLoader, and what their states leave out."""
 
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -29,8 +30,7 @@ class OwnState:
         self._unloaded: Any = None
         # With any other stream the loader does it all again, random draws included.
         self.tracks_workers = has_workers and (is_indexed(source) or is_stateful(data))
-        is_torchdatas = type(source).__iter__.__module__.startswith("torchdata.") if has_workers else False
-        self.tracks_workers &= is_torchdatas and source.snapshot_every_n_steps == 1
+        self.tracks_workers &= _iterates_as_torchdatas(source) and source.snapshot_every_n_steps == 1
         self._of_workers: dict[int, bytes] = {}
         """Each worker's random state after the latest batch that was read from it."""
         if self.tracks_workers:
@@ -86,6 +86,11 @@ class OwnState:
     def carry_over(self, state: Any) -> None:
         if self._data is not None:
             self._data.load_state_dict(from_plain(state))
+
+
+def _iterates_as_torchdatas(loader: Any) -> bool:
+    package = sys.modules.get("torchdata.stateful_dataloader")  # A loader of its class has imported it.
+    return package is not None and type(loader).__iter__ is package.StatefulDataLoader.__iter__
 
 
 def _collate_and_mark(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, int, bytes]:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torchere.data import loaders
 from torchere.data.cross_checks import checksum_of
 from torchere.data.dealing import Tap
-from torchere.data.generators import drawers_in, shuffling_generators
+from torchere.data.loader_parts import LoaderParts
 from torchere.data.own_state import OwnState, is_stateful
 from torchere.seed import host_random_state, set_host_random_state
 
@@ -28,7 +28,8 @@ class Rewind:
     bookmark: dict[str, Any]
     """From ``Reader.bookmark``."""
     rounds: int
-    on_round_skipped: Callable[[int], Any]
+    on_round_skipped: Callable[[int, bool], Any]
+    """Told each round's index, and whether its batch had to be loaded."""
     on_arrival: Callable[[bool], None]
     """Restores the random state of the moment of saving. It is told whether the way there seemed the same."""
 
@@ -39,8 +40,11 @@ class Reader:
     Batches may be read ahead, so the notes wait until their batches are consumed.
     """
 
-    def __init__(self, loader: Any, tap: Tap | None, rank: int, prefetch_factor: int | None) -> None:
+    def __init__(
+        self, loader: Any, parts: LoaderParts, tap: Tap | None, rank: int, prefetch_factor: int | None
+    ) -> None:
         self.loader = loader
+        self.parts = parts
         self.tap = tap
         self.notes: deque[Note] = deque()
         self.limit: int | None = None
@@ -57,10 +61,6 @@ class Reader:
             source = loaders.with_worker_settings(source, rank, prefetch_factor)
         self.source: Any = source
         self.own_state = OwnState(source) if keeps_own_state else None
-        data, known = getattr(loader, "dataset", loader), shuffling_generators(loader)
-        self.drawers = drawers_in(data, *loaders.samplers_of(loader), besides=known)
-        """The other generators that the loader may draw from."""
-        self._can_skip = tap is not None and not self.has_workers and not drawers_in(data, besides=[])
         self._may_start_at_its_end = False
 
     def __iter__(self) -> Iterator[Any]:
@@ -76,7 +76,7 @@ class Reader:
 
     def _one_pass(self) -> Generator[Any, None, bool]:
         self.notes.clear()
-        rewind, self.rewind = self.rewind, None
+        rewind = self.rewind  # It is kept until the place is reached, for a checkpoint on the way.
         bookmark = rewind.bookmark if rewind else {}
         batches = self.own_state.begin(bookmark) if self.own_state else iter(self.source)
         try:
@@ -118,21 +118,29 @@ class Reader:
         return batch
 
     def _catch_up(self, batches: Iterator[Any], rewind: Rewind) -> int:
-        tap, latest = self.tap, None
-        if tap is not None and self._can_skip:
+        tap, latest, bookmark = self.tap if self._can_skip(rewind.bookmark) else None, None, rewind.bookmark
+        loads_again = tap is None and (not self.own_state or bookmark.get("loader") is None)
+        if tap is not None:
             tap.settle_order()
         for index in range(rewind.rounds):
-            if tap is not None and self._can_skip:
-                latest = tap.skip()
-            elif not self.own_state or rewind.bookmark.get("loader") is None:
-                latest = self._read_again(batches)
-            rewind.on_round_skipped(index)
-        expected = rewind.bookmark.get("checksum")
+            latest = self._read_again(batches) if loads_again else None if tap is None else tap.skip()
+            rewind.on_round_skipped(index, loads_again)
+        self.parts.set_generator_states(bookmark.get("generators", {}))
+        self.parts.restore(bookmark.get("objects", {}))
+        self.rewind = None
+        expected = bookmark.get("checksum")
         rewind.on_arrival(expected is None or expected == checksum_of(latest))
         return rewind.rounds
 
+    def _can_skip(self, bookmark: dict[str, Any]) -> bool:
+        """Whether the batches that are done can be passed over by their indices alone."""
+        if self.has_workers or self.parts.sampler_shares_a_generator:
+            return False
+        declares_state = any(watched.uses_state_dict for watched in self.parts.objects.values())
+        return "generators" in bookmark or not (self.parts.loads_with_generators or declares_state)
+
     def _read_again(self, batches: Iterator[Any]) -> Any:
-        """Streams, and generators in workers or in the dataset, get to their place only by doing it all again."""
+        """Streams, and generators in workers, get to their place only by doing it all again."""
         if (batch := next(batches, END)) is END:
             return None
         if self.tap is not None and self.tap.handed_out:
@@ -143,7 +151,11 @@ class Reader:
         """What this rank needs, beside the number of rounds, to go on from here."""
         if self.own_state:
             return self.own_state.bookmark(of_last_consumed or self.own_state.mark())
-        return {} if of_last_consumed is None else {"checksum": checksum_of(of_last_consumed)}
+        mark: dict[str, Any] = {} if of_last_consumed is None else {"checksum": checksum_of(of_last_consumed)}
+        if not self.is_read_ahead:  # Else their state is already that of a later batch.
+            mark |= {"generators": self.parts.generator_states(only_for_loading=True)}
+            mark |= {"objects": self.parts.declared_state()}
+        return mark
 
     def carry_over(self, state: Any) -> None:
         """The state may say no more than that the last epoch was over. Then the pass after it is the epoch."""

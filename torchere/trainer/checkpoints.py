@@ -19,6 +19,7 @@ from torchere.plugins import NativeMixedPrecisionPlugin
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer.lightning_checkpoints import is_lightnings, progress_of, scaler_state
+from torchere.trainer.parameter_groups import add_missing_groups
 from torchere.trainer.places import Places
 
 if TYPE_CHECKING:
@@ -130,11 +131,13 @@ def check_resumable(checkpoint: dict[str, Any], path: Location) -> None:
 
 def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> None:
     trainer = run.trainer
-    for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
+    added = checkpoint["loops"].get("added_groups") or [[]] * len(trainer.optimizers)
+    for optimizer, state, names in zip(trainer.optimizers, checkpoint["optimizer_states"], added, strict=False):
+        add_missing_groups(run.module, optimizer, names, total=len(state.get("param_groups", ())))
         if (saved := len(state.get("param_groups", ()))) > (own := len(optimizer.param_groups)):
             raise CheckpointError(
                 f"The optimizer in {trainer.ckpt_path} has {saved} parameter groups, and this model's has {own}. If a "
-                "hook added some, make configure_optimizers return all of them, frozen until they are wanted."
+                "hook added layers too, build them from the start, frozen until they are wanted."
             )
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     try:

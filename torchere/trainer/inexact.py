@@ -17,6 +17,17 @@ OTHER_BATCHES = (
 )
 
 
+def what_is_unsaved(names: list[str]) -> str | None:
+    if not names:
+        return None
+    listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    return (
+        f"The checkpoint lacks what had changed during training in {listed}. If batches or steps depend on that, "
+        "this run differs from the unbroken one. Give a part of a loader state_dict() and load_state_dict(), with "
+        "plain data, and save an attribute of the module in on_save_checkpoint."
+    )
+
+
 def what_is_inexact(run: Run, place: dict[str, Any], saved_ranks: int) -> str | None:
     """``place`` is what this rank resumes from."""
     if "random" not in place:
@@ -46,6 +57,11 @@ def what_is_inexact(run: Run, place: dict[str, Any], saved_ranks: int) -> str | 
             train in with_workers
             and position.get("loader") is not None
             and not (train.restores_its_workers and "workers" in position)
+        ),
+        "a loading thread had taken the state_dict of the sampler or dataset further on": (
+            train.settings.prefetch_batches
+            and position.get("rounds")
+            and any(watched.uses_state_dict for watched in train.parts.objects.values())
         ),
         "random draws in a loading thread cannot be restored": any(
             feed.settings.prefetch_batches and feed not in with_workers for feed in feeds

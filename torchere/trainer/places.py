@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchere.data.feeds import Feed
 from torchere.data.metric_objects import metric_states, set_metric_states
+from torchere.errors import warn
 from torchere.hooks import overrides
 from torchere.module import Module
+from torchere.plain_values import size_of
 from torchere.seed import branch_off
-from torchere.trainer.inexact import OTHER_BATCHES, what_is_inexact
+from torchere.trainer.catching_up import CatchUpProgress
+from torchere.trainer.inexact import OTHER_BATCHES, what_is_inexact, what_is_unsaved
 from torchere.trainer.ledger import merge
+from torchere.trainer.migrations import samplers_by_path
+from torchere.trainer.parameter_groups import added_groups, adding_no_group_twice
 from torchere.trainer.random_state import random_state, set_random_state
 from torchere.trainer.repeated_hooks import BeforeHook, undo
 from torchere.trainer.state import TRAIN, VALIDATE, Phase
@@ -31,9 +35,16 @@ from torchere.trainer.user_state import (
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
+    from torchere.trainer.trainer import Trainer
 
 _BETWEEN_EPOCHS = (Phase.NEXT_EPOCH, Phase.START)
 _APPLIED_LATER = {"undo", "gradients"}  # A run with nothing left to train ends as the saved one did.
+_LARGE = 2**20  # Bytes, of what is saved unasked.
+
+
+def may_stop(trainer: Trainer) -> bool:
+    """Whether ``min_epochs`` and ``min_steps`` have been reached."""
+    return trainer.current_epoch >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
 
 
 class Places:
@@ -48,7 +59,7 @@ class Places:
         self._trainer = run.trainer
         self._updates = updates
         self._at_epoch_start: dict[str, Any] = {}
-        self._samplers_at_epoch_start: list[Any] = []
+        self._loader_at_epoch_start: dict[str, Any] = {}
         self._lists_at_epoch_start: dict[str, int] = {}
         self._saved: list[dict[str, Any]] = []
         self._to_apply: dict[str, Any] = {}
@@ -58,6 +69,12 @@ class Places:
         self._switches_in_training: dict[str, bool] = {}
         self._before_last_hooks: BeforeHook | None = None
         self._has_branched = False
+        self._group_counts = [len(optimizer.param_groups) for optimizer in run.trainer.optimizers]
+        self._told_of_size: set[str] = set()
+        self._random_on_arrival: dict[str, Any] = {}
+        """While a resumed epoch passes over the batches that are done, the random state that it will go on with."""
+        self.awaits_last_hooks = False
+        """Whether this run resumes within an epoch whose last validation and hooks the saved run had not reached."""
         self.frozen: dict[str, Any] | None = None
         """The record of the moment when training ended. What runs after it does not move the place."""
 
@@ -68,13 +85,27 @@ class Places:
     # Saving: all ranks call these together
 
     def record(self) -> dict[str, Any]:
-        """What a checkpoint holds under ``"loops"``. Rounds that wait for their update are left to be done again."""
+        """What a checkpoint holds under ``"loops"``."""
+        record = self._record_of_loop()
+        # A stop that is being carried out is not kept: whoever resumes from that wants to train on.
+        is_still_to_come = self._run.preemption.is_saving or not may_stop(self._trainer)
+        if is_still_to_come and self._trainer.strategy.reduce_boolean_decision(self._trainer.should_stop, all=False):
+            record = record | {"should_stop": True}
+        return record
+
+    def _record_of_loop(self) -> dict[str, Any]:
+        added = added_groups(self._run.module, self._trainer.optimizers, self._group_counts)
+        return self._record_of_ranks() | ({"added_groups": added} if any(added) else {})
+
+    def _record_of_ranks(self) -> dict[str, Any]:
+        """Rounds that wait for their update are left to be done again."""
         if self.frozen:
             return self.frozen | (self._before_last_hooks.record() if self._before_last_hooks else {})
         if self._saved:  # Not yet back at the saved place.
             return {"progress": self._counters(0), "ranks": self._saved} | self._to_apply
         pending = min(self._updates.pending, self._trainer.progress.rounds)
-        mine = self._own_place(pending) | self._own_data_place(pending) | self._own_metrics()
+        data, metrics = self._own_data_place(pending), self._own_metrics()
+        mine = self._own_place(pending) | data | metrics | {"unsaved": data["unsaved"] + metrics["unsaved"]}
         ranks = self._trainer.strategy.gather_objects(mine, "saving a checkpoint")
         gradients = self._updates.loose_gradients()
         return {"progress": self._counters(pending), "ranks": ranks} | ({"gradients": gradients} if gradients else {})
@@ -91,34 +122,46 @@ class Places:
         is_in_no_hook = self._trainer.training and (is_between_rounds or progress.phase in _BETWEEN_EPOCHS)
         switches = switches_of(run.module) if is_in_no_hook else self._switches_in_training
         return {
-            "random": random_state(run),
+            "random": self._random_on_arrival or random_state(run),
+            "has_own_random_stream": self._has_branched,
             "is_exact": not (pending or is_amid_round or run.is_amid_evaluation),
             "switches": {name: on for name, on in switches.items() if self._switches_at_start.get(name, on) != on},
         }
 
     def _own_data_place(self, pending: int) -> dict[str, Any]:
         progress = self._trainer.progress
-        place: dict[str, Any] = {"at_reload": self._at_reload}
+        place: dict[str, Any] = {"at_reload": self._at_reload, "unsaved": []}
         for feed in self._run.feeds.get(TRAIN, ()):
             if progress.phase != Phase.BATCHES or not feed.consumed:
                 place["carried_over"] = feed.carried_over()
-            memory = feed.sampler_memory
-            place["samplers"] = memory.state(self._samplers_at_epoch_start if self._is_in_epoch else memory.snapshot())
+            snapshot = self._loader_at_epoch_start if self._is_in_epoch else feed.parts.snapshot()
+            place |= {"loader_objects": feed.parts.state(snapshot), "unsaved": feed.parts.unsaved()}
             if self._is_in_epoch:
                 place |= {"at_epoch_start": self._at_epoch_start, "position": feed.position(progress.rounds - pending)}
         return place
 
     def _own_metrics(self) -> dict[str, Any]:
         module, metrics, in_epoch = self._run.module, self._trainer.metrics, self._is_in_epoch
-        place: dict[str, Any] = {"metrics": metrics.latest()}
+        place: dict[str, Any] = {"metrics": metrics.latest(), "unsaved": []}
         if in_epoch and metrics.training_epoch:
             place["totals"] = {name: total.as_plain() for name, total in metrics.training_epoch.totals.items()}
         if in_epoch and overrides(module, "on_train_epoch_end", Module):
-            place["collected"] = collected_outputs(module, self._lists_at_epoch_start)
+            place["collected"], place["unsaved"] = collected_outputs(module, self._lists_at_epoch_start)
+            self._warn_of_large(place["collected"])
         # At an epoch's end the logged ones are about to be reset.
         logged = {t.metric_path for t in metrics.epoch.totals.values()} if metrics.epoch else set()
         logged = set() if in_epoch and metrics.epoch and metrics.epoch.training else logged
         return place | {"metric_objects": {path: s for path, s in metric_states(module).items() if path not in logged}}
+
+    def _warn_of_large(self, collected: dict[str, Any]) -> None:
+        for name in collected.keys() - self._told_of_size if self._trainer.is_global_zero else ():
+            if (size := size_of(collected[name])) > _LARGE:
+                self._told_of_size.add(name)
+                warn(
+                    f"{type(self._run.module).__name__}.{name} adds {size / 2**20:.1f} MiB for each rank to a "
+                    "checkpoint within an epoch. It is saved as a list that was empty when the epoch began, since "
+                    "on_train_epoch_end may read it. If it holds data that is made again anyway, keep it in a tuple."
+                )
 
     def _counters(self, pending: int) -> dict[str, Any]:
         progress = self._trainer.progress
@@ -128,8 +171,10 @@ class Places:
     def freeze(self) -> None:
         """An epoch that is cut short still gets its last hooks, which may step a scheduler before its time."""
         if not self.frozen:
-            is_cut_short = self._trainer.progress.phase == Phase.BATCHES
-            self.frozen = self.record() | ({"schedule": schedule_of(self._trainer)} if is_cut_short else {})
+            self.frozen = self._record_of_loop()
+            if self._trainer.progress.phase == Phase.BATCHES:
+                counts = [len(optimizer.param_groups) for optimizer in self._trainer.optimizers]
+                self.frozen |= {"schedule": schedule_of(self._trainer), "group_counts": counts}
 
     @contextmanager
     def ending_early(self) -> Iterator[None]:
@@ -137,9 +182,14 @@ class Places:
         self._before_last_hooks = BeforeHook(self._trainer, "on_train_epoch_end")
         try:
             yield
-            self.frozen = self.record()
+            self.frozen = self._record_of_loop()
         finally:
             self._before_last_hooks = None
+
+    def note_epoch_start(self) -> None:
+        """Call after the epoch's start hooks. A list that they have emptied collects this epoch's outputs too."""
+        self._lists_at_epoch_start |= {name: 0 for name, length in list_lengths(self._run.module).items() if not length}
+        self.note_switches()
 
     def note_switches(self) -> None:
         """Call while layers are frozen, and in the modes, as they are for training."""
@@ -151,6 +201,10 @@ class Places:
         vars(self._trainer.progress).update(record["progress"])
         self._saved, self._to_apply = record["ranks"], {key: record[key] for key in record.keys() & _APPLIED_LATER}
         self._trainer.metrics.set_latest(self._mine["metrics"])
+        self._trainer.should_stop = record.get("should_stop", False)
+        self.awaits_last_hooks = self._trainer.progress.phase == Phase.BATCHES and "schedule" not in record
+        for optimizer, count in zip(self._trainer.optimizers, record.get("group_counts", ()), strict=False):
+            del optimizer.param_groups[count:]  # The hook that added them as the epoch was cut short will run again.
         if "schedule" in record:
             set_schedule(self._trainer, record["schedule"])
 
@@ -161,6 +215,10 @@ class Places:
             {"metrics": {}, "metric_objects": {}, "is_exact": True, "position": position}
         ] * self._trainer.world_size
 
+    def repeating_hooks(self) -> AbstractContextManager[None]:
+        """Around the start hooks, which a resumed run calls a second time."""
+        return adding_no_group_twice(self._trainer.optimizers) if self._saved else nullcontext()
+
     @property
     def _mine(self) -> dict[str, Any]:
         rank = self._trainer.global_rank
@@ -170,6 +228,8 @@ class Places:
         saved = self._mine if self._saved else {}
         self._at_reload = saved.get("at_reload")
         self._run.open_training_feeds(self._at_reload)
+        for feed in self._run.feeds[TRAIN]:
+            feed.parts.snapshot()  # From here on, changes to its parts are noticed.
         for feed in self._run.feeds[TRAIN] if len(self._saved) == self._trainer.world_size else ():
             feed.carry_over(saved.get("carried_over"))
 
@@ -181,13 +241,15 @@ class Places:
         is_mine = len(self._saved) == trainer.world_size or (
             self._saved and self._run.feeds[TRAIN][0].follows_any_layout
         )
-        samplers = self._mine.get("samplers", []) if is_mine else []
+        loader_objects = self._saved_loader_objects() if is_mine else {}
         if self._saved:
             trainer.say(what_is_inexact(self._run, self._mine, len(self._saved)))
+            trainer.say(what_is_unsaved(self._mine.get("unsaved", [])))
             self._apply_the_rest()
             if "random" in self._mine:
                 set_random_state(self._run, self._mine.get("at_epoch_start", self._mine["random"]))
-                self._has_branched = trainer.global_rank < len(self._saved)
+                is_new_rank = trainer.global_rank >= len(self._saved)
+                self._has_branched = not is_new_rank and self._mine.get("has_own_random_stream", True)
             if progress.phase == Phase.START:
                 self._take_up_state()
                 self._saved = []
@@ -196,12 +258,16 @@ class Places:
         self._has_branched = True
         self._at_epoch_start, self._lists_at_epoch_start = random_state(self._run), list_lengths(self._run.module)
         if self._run.reload_feeds_if_due(progress.epoch):
-            self._at_reload, samplers = self._at_epoch_start["accelerator"], []
+            self._at_reload, loader_objects = self._at_epoch_start["accelerator"], {}
         feed = self._run.feeds[TRAIN][0]
-        feed.sampler_memory.restore(samplers)
-        self._samplers_at_epoch_start = feed.sampler_memory.snapshot()
+        feed.parts.restore(loader_objects)
+        self._loader_at_epoch_start = feed.parts.snapshot()
         feed.leave_out(0)
         return feed
+
+    def _saved_loader_objects(self) -> dict[str, Any]:
+        mine = self._mine
+        return mine.get("loader_objects") or samplers_by_path(mine.get("samplers", []), self._run.feeds[TRAIN][0])
 
     def _apply_the_rest(self) -> None:
         record, self._to_apply = self._to_apply, {}
@@ -216,7 +282,7 @@ class Places:
         trainer, progress, mine = self._trainer, self._trainer.progress, self._mine
         is_new_rank = trainer.global_rank >= len(self._saved)
         self._take_up_state()
-        self._saved = []
+        self._saved, self.awaits_last_hooks = [], False
         to_draw_order = random_state(self._run)
         set_random_state(
             self._run,
@@ -226,14 +292,23 @@ class Places:
         if is_new_rank:
             branch_off(trainer.global_rank)
         if progress.phase == Phase.BATCHES:
-            now: dict[str, Any] = {}
             # The training loader's own generators are left out: passing over the batches brings them along.
-            progress.rounds = feed.seek(mine["position"], partial(self._arrive, now))
+            report = CatchUpProgress(
+                trainer.strategy, trainer.say, self._run.save_and_exit_if_signalled, progress.rounds
+            )
+            progress.rounds = feed.seek(mine["position"], self._arrive, report)
             validate_if_due()
-            now.update(random_state(self._run))
+            if feed.is_seeking:
+                self._random_on_arrival = random_state(self._run)
             set_random_state(self._run, to_draw_order, (TRAIN,))
 
-    def _arrive(self, state: dict[str, Any], came_the_same_way: bool) -> None:
+    def stay_at_saved(self) -> None:
+        """For a resumed epoch that has no batch left to train on, and so never passes over the others."""
+        if self._random_on_arrival:
+            self._arrive(came_the_same_way=True)
+
+    def _arrive(self, came_the_same_way: bool) -> None:
+        state, self._random_on_arrival = self._random_on_arrival, {}
         set_random_state(self._run, state, (VALIDATE,))
         self._trainer.say(None if came_the_same_way else OTHER_BATCHES)
 

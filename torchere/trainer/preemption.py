@@ -29,6 +29,7 @@ class Preemption:
         self._previous: dict[int, Any] = {}
         self.must_exit = False
         self.must_requeue = False
+        self.is_saving = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -54,7 +55,7 @@ class Preemption:
             users(number, frame)
 
     def save_and_exit(self, exits: float, requeues: float) -> NoReturn:
-        trainer = self._trainer
+        trainer, self.is_saving = self._trainer, True
         callback = trainer.checkpoint_callback
         folder = (callback and callback.dirpath) or os.path.join(trainer.log_dir, "checkpoints")
         path = os.path.join(folder, FILE_NAME)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torchere.data.feeds import generators_of
+from torchere.trainer.migrations import generators_by_path
 from torchere.trainer.state import TRAIN, VALIDATE, Stage
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ def random_state(run: Run) -> dict[str, Any]:
     for stage in (TRAIN, VALIDATE):
         feeds = run.feeds.get(stage, ())
         state[stage.name] = {
-            "generators": [generator.get_state() for generator in generators_of(feeds)],
+            "generators_by_path": [feed.parts.generator_states() for feed in feeds],
             "has_workers_running": [feed.workers_are_running for feed in feeds],
         }
     return state
@@ -29,7 +29,10 @@ def set_random_state(run: Run, state: dict[str, Any], stages: tuple[Stage, ...] 
             if was_running and not feed.workers_are_running:
                 feed.start_workers()
     for stage in stages:
-        generators = generators_of(run.feeds.get(stage, ()))
-        for generator, saved in zip(generators, state[stage.name]["generators"], strict=False):
-            generator.set_state(saved)
+        feeds, saved = run.feeds.get(stage, ()), state[stage.name]
+        of_feeds = (
+            generators_by_path(saved["generators"], feeds) if "generators" in saved else saved["generators_by_path"]
+        )
+        for feed, generators in zip(feeds, of_feeds, strict=False):
+            feed.parts.set_generator_states(generators)
     run.trainer.accelerator.set_random_state(state["accelerator"])

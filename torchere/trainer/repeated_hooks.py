@@ -15,7 +15,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from torchere.callbacks import Callback
+from torchere.callbacks import (
+    Callback,
+    EarlyStopping,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    ProgressBar,
+    Timer,
+    WeightAveraging,
+)
 from torchere.checkpoint_format import load_weights, with_plain_keys
 from torchere.data.nesting import is_sharded, local_part, map_tensors, tensors_in
 from torchere.hooks import overrides
@@ -25,6 +33,8 @@ from torchere.trainer.user_state import attributes_of, keeping_attributes, sched
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
 
+_DO_NOTHING_TWICE = (Callback, EarlyStopping, LearningRateMonitor, ModelCheckpoint, ProgressBar, Timer, WeightAveraging)
+"""Their own epoch hooks need no undoing."""
 _EXTRA_STATE = "_extra_state"  # How the key of what get_extra_state returned ends.
 
 
@@ -33,9 +43,7 @@ class BeforeHook:
 
     def __init__(self, trainer: Trainer, hook: str) -> None:
         self._trainer = trainer
-        # The built-in callbacks do nothing twice.
-        users = (c for c in trainer.callbacks if not type(c).__module__.startswith("torchere."))
-        callbacks = [callback for callback in users if overrides(callback, hook, Callback)]
+        callbacks = [callback for callback in trainer.callbacks if _has_users_hook(callback, hook)]
         has_hook = callbacks or overrides(trainer.lightning_module, hook, Module)
         self._weights = {name: _on_host(tensor) for name, tensor in self._live_weights().items()} if has_hook else {}
         state = trainer.lightning_module.state_dict() if has_hook else {}
@@ -76,6 +84,10 @@ class BeforeHook:
         numbers = {name: value for name, value in self._numbers.items() if now.get(name) != value}
         undo = {"weights": weights | with_plain_keys(self._extra), "callbacks": self._states, "attributes": numbers}
         return {"undo": map_tensors(undo, Tensor.cpu)} if any(undo.values()) else {}
+
+
+def _has_users_hook(callback: Callback, hook: str) -> bool:
+    return all(overrides(callback, hook, cls) for cls in _DO_NOTHING_TWICE if isinstance(callback, cls))
 
 
 def undo(trainer: Trainer, record: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from torchere.data.feeds import Feed, generators_of, open_feed
+from torchere.data.feeds import Feed, open_feed
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, Preempted, RankError
 from torchere.module import Module
@@ -148,7 +148,8 @@ class Run:
             checkpoints.restore_training(self, checkpoint, self.loop.places)
             checkpoint.clear()  # It is as large as the model and its optimizers together.
         trainer.infinite_from_the_start = checkpoints.non_finite_weights(self.module)
-        self.hooks.fit_start()
+        with self.loop.places.repeating_hooks():
+            self.hooks.fit_start()
         log_hyperparameters(self)
         with (
             self.preemption.listening(),
@@ -223,10 +224,10 @@ class Run:
     @contextmanager
     def isolated_loaders(self, stage: Stage) -> Iterator[None]:
         """What the loaders draw from their own generators inside leaves no trace."""
-        states = [(g, g.get_state()) for g in generators_of(self.feeds[stage])]
+        states = [(feed.parts, feed.parts.generator_states()) for feed in self.feeds[stage]]
         yield
-        for generator, state in states:
-            generator.set_state(state)
+        for parts, state in states:
+            parts.set_generator_states(state)
 
     # For the loops
 
@@ -266,6 +267,12 @@ class Run:
     def wishes(self) -> tuple[bool, bool, bool]:
         """What this rank asks of all: to stop, to save and exit, to save and be requeued."""
         return bool(self.trainer.should_stop), self.preemption.must_exit, self.preemption.must_requeue
+
+    def save_and_exit_if_signalled(self) -> None:
+        """All ranks call this together."""
+        _, *signals = self.trainer.strategy.agree(self.wishes())
+        if any(signals):
+            self.preemption.save_and_exit(*signals)
 
     def count_logged_steps(self, stage: Stage, rounds: int) -> int:
         """Evaluation counts its own steps for the loggers. Returns the first of the next ``rounds``."""

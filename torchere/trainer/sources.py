@@ -85,6 +85,8 @@ class Sources:
                     transfer=transfer_for(trainer.accelerator, before_hook, transfer_hook, index),
                     prefetch_batches=_batches_ahead(trainer, loader),
                     prefetch_factor=trainer.dataloader_prefetch_factor,
+                    trainer=trainer,
+                    owners=(self.module, self.datamodule),
                     profiler=None if type(trainer.profiler) is Profiler else trainer.profiler,
                 ),
             )

@@ -16,7 +16,7 @@ from torchere.trainer.automatic import AutomaticUpdates
 from torchere.trainer.evaluation import Interrupted, evaluate, sanity_check
 from torchere.trainer.interruption import BeforeValidation
 from torchere.trainer.manual import ManualUpdates
-from torchere.trainer.places import Places
+from torchere.trainer.places import Places, may_stop
 from torchere.trainer.ragged import RaggedRound
 from torchere.trainer.repeated_hooks import repeating_epoch_start
 from torchere.trainer.state import TRAIN, VALIDATE, Phase
@@ -52,7 +52,8 @@ class TrainingLoop:
             sanity_check(self.run)
         trainer.state.stage = TRAIN.name
         with self.metrics.collecting(training=True):
-            self.hooks.start()
+            with self.places.repeating_hooks():
+                self.hooks.start()
             self._close_metrics()
         if progress.phase == Phase.NEXT_EPOCH:
             progress.start_epoch(progress.epoch + 1)
@@ -78,12 +79,16 @@ class TrainingLoop:
         if progress.phase <= Phase.VALIDATION:
             progress.phase = max(progress.phase, Phase.BATCHES)
             feed.set_epoch(progress.epoch)
-            with repeating_epoch_start(self.trainer) if self.places.is_resuming else nullcontext():
+            repeating = repeating_epoch_start(self.trainer) if self.places.is_resuming else nullcontext()
+            with repeating, self.places.repeating_hooks():
                 self.hooks.epoch_start()
-            self.places.note_switches()
+            self.places.note_epoch_start()
         if self.places.is_resuming:
             self.places.return_to_saved(feed, self._validate_if_due)
-        if progress.phase == Phase.BATCHES and self._rounds(feed):
+            if self._is_done():  # The checkpoint is from the last update. Only the hooks that end training are left.
+                self.places.stay_at_saved()
+                self.places.freeze()
+        if progress.phase == Phase.BATCHES and not self.places.frozen and self._rounds(feed):
             if progress.stepped_in_epoch:
                 schedulers.step("epoch", progress.epoch + 1, plateau=False)
             self.places.note_switches()
@@ -205,6 +210,8 @@ class TrainingLoop:
         is_at_epoch_end = progress.epoch_is_complete or progress.rounds == self.run.feeds[TRAIN][0].length != 0
         out_of_steps = 0 <= trainer.max_steps <= progress.global_step and not is_at_epoch_end
         out_of_epochs = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= progress.epoch
+        if self.places.awaits_last_hooks and progress.rounds and not 0 <= trainer.max_steps < progress.global_step:
+            return out_of_epochs
         return (self._stop and not is_at_epoch_end) or out_of_steps or out_of_epochs
 
     def _agree(self) -> None:
@@ -212,14 +219,13 @@ class TrainingLoop:
 
     def _grant(self, wishes: Any) -> None:
         """Act on what any rank wished for. A stop waits for ``min_epochs`` and ``min_steps``."""
-        trainer, progress = self.trainer, self.progress
+        trainer = self.trainer
         stop, *signals = wishes
         if any(signals) and not self.updates.pending:
             self.run.preemption.save_and_exit(*signals)
         if stop:
             trainer.should_stop = True
-            least_epochs, least_steps = trainer.min_epochs or 0, trainer.min_steps or 0
-            self._stop = progress.epoch >= least_epochs and progress.global_step >= least_steps
+            self._stop = may_stop(trainer)
 
     # Validation
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -83,18 +83,19 @@ def list_lengths(module: Module) -> dict[str, int]:
     return {name: len(value) for name, value in attributes_of(module).items() if type(value) is list}
 
 
-def collected_outputs(module: Module, lengths_at_start: dict[str, int]) -> dict[str, Any]:
-    """The module's lists that were empty as the epoch began, which ``on_train_epoch_end`` is likely to read."""
-    collected = {}
-    read_by_hook = getattr(getattr(module.on_train_epoch_end, "__code__", None), "co_names", ())
+def collected_outputs(module: Module, lengths_at_start: dict[str, int]) -> tuple[dict[str, Any], list[str]]:
+    """The module's lists that were empty as the epoch began, and the names of those among them that cannot be saved."""
+    collected, unsaved = {}, []
     for name, length in list_lengths(module).items():
-        may_be_a_cache = name.startswith("_") and name not in read_by_hook
-        if length and not lengths_at_start.get(name) and not may_be_a_cache:
+        if length and not lengths_at_start.get(name):
             items = getattr(module, name)
-            with suppress(NotPlainError):
+            try:
                 plain = to_plain(map_tensors(items, lambda tensor: tensor.detach().to("cpu", copy=True)))
+            except NotPlainError:
+                unsaved.append(f"{type(module).__name__}.{name}")
+            else:
                 collected[name] = {"items": plain, "on_device": not all(t.is_cpu for t in tensors_in(items))}
-    return collected
+    return collected, unsaved
 
 
 def set_collected_outputs(module: Module, of_ranks: list[dict[str, Any]], device: torch.device) -> None:
