@@ -14,12 +14,12 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.norm, self.batch_norm = nn.Linear(4, 4), nn.LayerNorm(4), nn.BatchNorm1d(4).eval()
-        self.seen = set()
+        self.decay, self.seen = nn.Parameter(torch.full((1, 4), 0.999)), set()  # In bfloat16 that is 1.
 
     def forward(self, inputs):
         self.seen.add((inputs.dtype, self.linear.weight.dtype, self.norm.weight.dtype))
         normalised = nn.functional.layer_norm(inputs, (4,), self.norm.weight, self.norm.bias)  # Not through self.norm.
-        return inputs + self.batch_norm(self.linear(normalised))
+        return inputs * self.decay**20 + self.batch_norm(self.linear(normalised))
 
 
 class Blocks(Net):
@@ -37,11 +37,11 @@ class Blocks(Net):
         self.net[1].requires_grad_(self.current_epoch > 0)
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        with torch.no_grad():
+        with torch.inference_mode() if batch_idx % 2 else torch.no_grad():
             self.sample = self([torch.ones(1, 4, device=self.device)])  # With no autocast.
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.02)
+        return torch.optim.SGD(self.parameters(), 0.002)
 
 
 def check_mixed_precision(device, strategy, precision, world):

@@ -63,7 +63,6 @@ def test_hooks_get_batches_outputs_and_logged_values_on_the_modules_device(strat
     class Model(Net):
         def training_step(self, batch, batch_idx):
             self.log("loss", loss := self.loss(batch), on_epoch=True)
-            self.log("number", 1.5)
             return loss
 
         def validation_step(self, batch, batch_idx):
@@ -160,6 +159,18 @@ def test_an_optimizer_that_was_built_on_the_host_serves_two_fits(optimizer):
     assert_same_weights(fit_twice(on_gpu), fit_twice(trainer), 1e-2 if optimizer is torch.optim.LBFGS else 1e-5)
 
 
+def test_each_part_of_an_optimizers_state_returns_to_where_it_was():
+    class Model(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            places.append({name: value.device.type for name, value in kept.state[self.net[0].bias].items()})
+
+    places, kept = [], torch.optim.NAdam((model := Model()).parameters())
+    model.configure_optimizers = lambda: kept
+    for _ in range(2):
+        on_gpu().fit(model, loader(12))
+    assert places[1] == places[2] == {"step": "cpu", "mu_product": "cpu", "exp_avg": "cuda", "exp_avg_sq": "cuda"}
+
+
 # After a run
 
 
@@ -167,12 +178,11 @@ class Keeping(Net):
     """Gives the Trainer all that it could hold on to."""
 
     def __init__(self):
-        super().__init__(optimizer=adam)
+        super().__init__(optimizer=partial(torch.optim.Adam, lr=0.01, fused=True))
         self.error = MeanAbsoluteError()
-        self.register_buffer("table", torch.ones(8))
 
     def training_step(self, batch, batch_idx):
-        self.error(self(batch), batch[1])
+        self.error(self(batch), batch[1])  # Its value for the step has a graph.
         self.log_dict({"loss": self.loss(batch), "error": self.error}, prog_bar=True, on_epoch=True)
         return self.loss(batch)
 
@@ -192,6 +202,20 @@ def test_nothing_is_left_on_the_gpu(strategy, precision, stop):
         defaults = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"))
         fitted = on_gpu(strategy, precision=precision, callbacks=pl.callbacks.EMAWeightAveraging(), **defaults | stop)
         fitted.fit(Keeping(), loader(), loader())
+        return fitted
+
+    assert_leaves_nothing(fit)
+
+
+def test_nor_after_an_exception():
+    class Failing(pl.Callback):
+        def on_train_epoch_end(self, trainer, pl_module):
+            raise ZeroDivisionError
+
+    def fit():
+        fitted = on_gpu(callbacks=[pl.callbacks.WeightAveraging(), Failing()])
+        with pytest.raises(ZeroDivisionError):
+            fitted.fit(Net(), loader())
         return fitted
 
     assert_leaves_nothing(fit)

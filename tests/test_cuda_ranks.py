@@ -111,13 +111,21 @@ def test_fsdp_ends_the_forward_pass_without_a_copy_of_the_model(world):
 
 @on_gpus(each=["full", "sharded"])
 def test_an_fsdp_model_can_be_saved_called_and_run_again_from_the_host(world, state_dict_type):
+    class Model(Keeping):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("offset", torch.zeros(4))
+
+        def centred(self, inputs):
+            return self([inputs - self.offset])
+
     make = partial(FSDPStrategy, state_dict_type=state_dict_type)
-    (fitted := on_each_gpu(make())).fit(model := Keeping(), loader())
+    (fitted := on_each_gpu(make())).fit(model := Model(), loader())
     fitted.save_checkpoint("after.ckpt")
-    plain, batch = Keeping.load_from_checkpoint("after.ckpt"), next(iter(loader()))
+    plain, batch = Model.load_from_checkpoint("after.ckpt"), next(iter(loader()))
     assert_same_weights(model, plain)
     with torch.no_grad():
-        torch.testing.assert_close(whole(model([batch[0].to(model.device)])), plain(batch))
+        torch.testing.assert_close(whole(model.centred(batch[0].to(model.device))), plain(batch))
     expected = trainer(devices=1).test(plain, loader(), verbose=False)
     assert on_each_gpu(make()).test(model, loader(), verbose=False) == [pytest.approx(expected[0])]
     on_each_gpu(make(), max_epochs=2).fit(model, loader(), ckpt_path="after.ckpt")

@@ -432,10 +432,10 @@ def test_a_manual_step_keeps_the_gradients_that_it_is_accumulating_across_valida
         automatic_optimization = False
 
         def training_step(self, batch, batch_idx):
-            self.manual_backward(self.loss(batch) / 2)
-            if batch_idx % 2:
+            if batch_idx and batch_idx % 2 == 0:
                 self.optimizers().step()
                 self.optimizers().zero_grad()
+            self.manual_backward(self.loss(batch) / 2)
 
-    trainer(val_check_interval=1).fit(model := Model(), loader(4, 24), loader())
+    trainer(val_check_interval=1).fit(model := Model(), [*loader(4, 24), next(iter(loader()))], loader())
     assert_same_weights(model.net, plain_loop(loader(8, 24)), 1e-6)

@@ -9,6 +9,9 @@ from torchere.data.nesting import map_tensors
 from torchere.errors import ConfigurationError
 from torchere.strategies.base import SHARDED_BY, TrainingTypePlugin
 
+_ON_HOST = "_state_kept_on_host"
+"""An attribute of an optimizer: the entries of its state, such as counters, that it kept on the host during a run."""
+
 
 def check_state_is_whole(optimizer: Optimizer, training_type: TrainingTypePlugin) -> None:
     """Or at least shared out as this run will share it. Otherwise the ranks would make different updates."""
@@ -22,16 +25,21 @@ def check_state_is_whole(optimizer: Optimizer, training_type: TrainingTypePlugin
 
 def move_state_to_parameters(optimizer: Optimizer) -> None:
     """For an optimizer that was built, loaded or used before its parameters came to their device."""
-    for group in optimizer.param_groups:
-        # As in torch's load_state_dict. Any other optimizer reads its step counter on the host, in every step.
+    for group in optimizer.param_groups if optimizer.state else ():
+        # Unless an earlier run has shown otherwise, the rule is that of torch's load_state_dict.
         counts_on_device = group.get("fused") or group.get("capturable")
-        for parameter in group["params"] if optimizer.state else ():
-            state = optimizer.state.get(parameter, {})
-            for name in state.keys() - (() if counts_on_device else {"step"}):
-                state[name] = _moved(state[name], parameter.device)
+        on_host = getattr(optimizer, _ON_HOST, () if counts_on_device else ("step",))
+        for parameter in filter(optimizer.state.__contains__, group["params"]):
+            if isinstance(state := optimizer.state[parameter], dict):
+                state.update({name: _moved(state[name], parameter.device) for name in state.keys() - on_host})
+            else:
+                optimizer.state[parameter] = _moved(state, parameter.device)
 
 
 def move_state_to_host(optimizer: Optimizer) -> None:
+    states = [state for key, state in optimizer.state.items() if not getattr(key, "is_cpu", True)]
+    if entries := [entry for state in states if isinstance(state, dict) for entry in state.items()]:
+        vars(optimizer)[_ON_HOST] = {name for name, value in entries if getattr(value, "is_cpu", False)}
     for key, state in optimizer.state.items():
         optimizer.state[key] = _moved(state, torch.device("cpu"))
 

@@ -73,8 +73,14 @@ class WeightAveraging(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         self._give(pl_module, average=True)
+        self._leave_device()
+
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        self._leave_device()
+
+    def _leave_device(self) -> None:
         if self._average is not None:
-            self._average.cpu()  # A run leaves nothing on the device.
+            self._average.cpu()
 
     def _give(self, module: Module, average: bool) -> None:
         """Swap the module's weights with the copy's, unless it has the wanted ones, or there is no average yet."""

@@ -43,6 +43,12 @@ def set_metric_states(module: nn.Module, states: dict[str, Any]) -> None:
         metric._update_count, metric._computed = updates, None
 
 
+def drop_graphs(module: nn.Module) -> None:
+    """A metric keeps its latest step's value, and with that the step's graph and its tensors on the device."""
+    for metric in filter(is_metric, module.modules()):
+        vars(metric)["_forward_cache"] = map_tensors(metric._forward_cache, Tensor.detach)
+
+
 class SharedMetric(nn.Module):
     """A replica's handle on the original metric or collection, which is on ``home``.
 

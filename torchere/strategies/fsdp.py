@@ -19,7 +19,7 @@ from torchere.registry import Registry
 from torchere.strategies import collectives, process_group, trail
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step
 from torchere.strategies.distributed import RAGGED_COLLECTIVE, DistributedStrategy
-from torchere.strategies.fsdp_precision import autocast_dtype, can_gather_in, float32_layers, policy_for
+from torchere.strategies.fsdp_precision import autocast_dtype, left_in_float32, policy_for
 from torchere.strategies.fsdp_root import LEFT_TO_ROOT, Root
 from torchere.strategies.fsdp_units import Policy, chosen_by, units_of
 from torchere.strategies.graphs import agree_and_compare, leaves_of
@@ -96,10 +96,11 @@ class FSDPStrategy(DistributedStrategy):
         return layer
 
     def _precision_options(self, unit: nn.Module) -> dict[str, Any]:
-        if "mp_policy" in self.shard_options or isinstance(unit, Root) or not can_gather_in(self.compute_dtype, unit):
+        is_ours_to_choose = "mp_policy" not in self.shard_options and not isinstance(unit, Root)
+        if not is_ours_to_choose or (left := left_in_float32(unit, self.compute_dtype)) is None:
             return {}
-        layers = vars(unit)[LEFT_TO_ROOT] = float32_layers(unit)
-        ignored = {*self.shard_options.get("ignored_params", ()), *(p for layer in layers for p in layer.parameters())}
+        ignored = {*self.shard_options.get("ignored_params", ()), *left}
+        vars(unit)[LEFT_TO_ROOT] = {name for name, parameter in unit.named_parameters() if parameter in ignored}
         return {"mp_policy": policy_for(self.compute_dtype), "ignored_params": ignored}
 
     def shard_parameters(self) -> None:

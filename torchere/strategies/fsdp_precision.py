@@ -3,8 +3,9 @@
 Autocast alone would cast each gathered float32 weight, and keep that copy for backward, so a rank would end the forward
 pass with the whole model. Under FSDP's ``MixedPrecisionPolicy`` the gathered weights are already half, and are freed.
 
-A policy holds for all parameters of a unit, but normalisation layers must stay in float32, as they do under autocast.
-So a unit leaves those, which are small, to the root. The root is gathered for the whole step, and has no policy.
+A policy holds for all parameters of a unit, but those that autocast would not cast must stay in float32: the weights of
+a normalisation, a learned rate or a mask token. So a unit leaves those, which are small, to the root. The root is
+gathered for the whole step, and has no policy.
 """
 
 from collections.abc import Iterator
@@ -12,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import nn
-
-from torchere.data.nesting import is_sharded
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils.parametrize import ParametrizationList
 
 _HALVES = (torch.float16, torch.bfloat16)
-_NORMALISATIONS = (nn.LayerNorm, nn.RMSNorm)  # Their weights may have several dimensions.
-_LOOK_UPS = (nn.Embedding, nn.EmbeddingBag)  # Autocast makes no copy of them.
+_NEVER_CAST = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, ParametrizationList)
+_SMALL = 0.02  # Of a unit's parameters.
 
 
 def policy_for(dtype: torch.dtype | None) -> Any:
@@ -32,24 +33,28 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-def can_gather_in(dtype: torch.dtype, unit: nn.Module) -> bool:
-    """Whether a unit that is about to be sharded has weights that autocast would cast to this type, and can take it."""
-    layers = [layer for layer in _own_layers(unit) if _has_matrix(layer) and not isinstance(layer, _LOOK_UPS)]
-    stored = {parameter.dtype for layer in layers for parameter in layer.parameters(recurse=False)}
-    # Spectral normalisation, for one, computes with its weight and its float32 buffers where autocast does not reach.
-    has_buffers = any(buffer.is_floating_point() for layer in layers for buffer in layer.buffers())
-    return dtype in _HALVES and bool(stored - {dtype}) and stored <= {torch.float32, *_HALVES} and not has_buffers
+def left_in_float32(unit: nn.Module, dtype: torch.dtype) -> list[nn.Parameter] | None:
+    """What a unit must leave to the root to be gathered in ``dtype``. None if it cannot be, or would gain nothing."""
+    owned = [(layer, parameter) for layer in _own_layers(unit) for parameter in layer.parameters(recurse=False)]
+    small = _SMALL * sum(parameter.numel() for _, parameter in owned)
+    left = dict.fromkeys(parameter for layer, parameter in owned if not _is_cast(layer, parameter, small))
+    stored = {parameter.dtype for _, parameter in owned if parameter not in left}
+    gains = dtype in _HALVES and stored - {dtype} and stored <= {torch.float32, *_HALVES}
+    fit_the_root = all(_is_vector(parameter) or parameter.numel() <= small for parameter in left)
+    return list(left) if gains and fit_the_root else None
 
 
-def float32_layers(unit: nn.Module) -> list[nn.Module]:
-    """Those with parameters, but no matrix and no sharded part: normalisations, activations and the like."""
-    return [
-        layer
-        for layer in _own_layers(unit)
-        if list(layer.parameters(recurse=False))
-        and not any(map(_has_matrix, layer.modules()))
-        and not any(map(is_sharded, layer.parameters()))
-    ]
+def _is_cast(layer: nn.Module, parameter: nn.Parameter, small: float) -> bool:
+    """Whether autocast would cast it. A large matrix in a layer of the user's is taken for the factor of a product."""
+    if isinstance(layer, (nn.Linear, _ConvNd)):
+        return "weight" in layer._parameters  # Else the weight is computed, as under spectral normalisation.
+    if isinstance(layer, (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)):
+        return True
+    return not isinstance(layer, _NEVER_CAST) and not _is_vector(parameter) and parameter.numel() > small
+
+
+def _is_vector(parameter: nn.Parameter) -> bool:
+    return sum(size > 1 for size in parameter.shape) <= 1
 
 
 def _own_layers(unit: nn.Module) -> Iterator[nn.Module]:
@@ -58,10 +63,6 @@ def _own_layers(unit: nn.Module) -> Iterator[nn.Module]:
     for child in unit.children():
         if not hasattr(child, "reshard"):
             yield from _own_layers(child)
-
-
-def _has_matrix(layer: nn.Module) -> bool:
-    return not isinstance(layer, _NORMALISATIONS) and any(p.ndim > 1 for p in layer.parameters(recurse=False))
 
 
 def gather_in(unit: Any, dtype: torch.dtype | None) -> None:
@@ -77,3 +78,7 @@ def gather_in(unit: Any, dtype: torch.dtype | None) -> None:
     group._init_mp_dtypes()
     if group._orig_dtype is None:  # All are frozen. If a hook thaws them, their gradients must be cast back too.
         group._orig_dtype, group._reduce_dtype = group.fsdp_params[0].orig_dtype, group.mp_policy.reduce_dtype
+    if torch.is_inference_mode_enabled():  # FSDP keeps what it makes at the first gather, and updates it in place.
+        with torch.inference_mode(False), torch.no_grad():
+            unit.unshard()
+            unit.reshard()

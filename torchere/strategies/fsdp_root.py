@@ -3,20 +3,20 @@
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from torchere.data.metric_objects import is_metric
 from torchere.data.nesting import is_sharded
 from torchere.strategies import fsdp_precision, process_group, trail
 
 T = TypeVar("T")
 
-LEFT_TO_ROOT = "_layers_left_to_root"
-"""An attribute of each unit that can be gathered in half precision: its layers that must stay in float32."""
+LEFT_TO_ROOT = "_parameters_left_to_root"
+"""An attribute of each unit that can be gathered in half precision: the names of its parameters that cannot."""
 
 
 class Root(nn.Module):
@@ -26,11 +26,11 @@ class Root(nn.Module):
         super().__init__()
         self.module = module
         self._half_units = [part for part in module.modules() if LEFT_TO_ROOT in vars(part)]
-        # FSDP does not look inside a unit for the root's parameters, so these layers get a second place here.
-        self.float32_layers = nn.ModuleList(layer for unit in self._half_units for layer in vars(unit)[LEFT_TO_ROOT])
+        # FSDP does not look inside a unit for the root's parameters, so these get a second place here.
+        self.in_float32 = nn.ParameterList(p for unit in self._half_units for p in _left_to_root(unit))
         self._gathers_in: torch.dtype | str | None = "not chosen yet"
         self._device = device
-        self._is_on_host = self._is_offloaded = self._is_in_step = False
+        self._is_on_host = self._is_in_step = False
         self._calls_under_way = 0
 
     def gather_in(self, dtype: torch.dtype | None) -> None:
@@ -46,18 +46,22 @@ class Root(nn.Module):
         self._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream.record_event().synchronize()
 
     def move_to_host(self) -> None:
-        """torch moves a shard by swapping its tensor, which it cannot while a graph or the compiler refers to that."""
-        shards: list[Any] = list(self.parameters())
-        is_held = any(weakref.getweakrefs(shard) or shard._use_count() > 1 for shard in shards)
-        if self._device.type != "cpu" and not is_held and not self._is_on_host:
-            self._is_on_host, self._is_offloaded = True, all(shard.is_cpu for shard in shards)
-            self.cpu()
+        """Buffers stay, because a method of the model may use them before any call has brought the shards back."""
+        if self._device.type == "cpu":
+            return
+        for metric in filter(is_metric, self.modules()):
+            metric.cpu()
+        # torch moves a shard by swapping its tensor, which it cannot while a graph or the compiler refers to that.
+        shards: list[Any] = [shard for shard in self.parameters() if not shard.is_cpu]
+        if shards and not any(weakref.getweakrefs(shard) or shard._use_count() > 1 for shard in shards):
+            self._is_on_host = True
+            self._apply(lambda tensor: tensor.cpu() if is_sharded(tensor) else tensor)
 
     def return_to_device(self) -> None:
-        if self._is_on_host:
-            self._is_on_host = False
-            with torch.inference_mode(False):
-                self._apply(lambda t: t if self._is_offloaded and is_sharded(t) else t.to(self._device))
+        with torch.inference_mode(False):
+            for part in [self] if self._is_on_host else filter(is_metric, self.modules()):
+                part.to(self._device)
+        self._is_on_host = False
 
     def forward(self, step: Callable[[], T]) -> T:
         return self.within_step(step)
@@ -67,8 +71,7 @@ class Root(nn.Module):
         note = torch.compiler.disable(_note_if_gathered)
         for name, unit in units.items():
             inner_units = (part for part in unit.modules() if part is not unit and hasattr(part, "reshard"))
-            others = chain(inner_units, vars(unit).get(LEFT_TO_ROOT, ()))
-            inner = {parameter for part in others for parameter in part.parameters()}
+            inner = {parameter for part in inner_units for parameter in part.parameters()} | {*_left_to_root(unit)}
             if path := next((path for path, parameter in unit.named_parameters() if parameter not in inner), None):
                 unit.register_forward_pre_hook(partial(note, name, path), prepend=True)
 
@@ -90,7 +93,8 @@ class Root(nn.Module):
             self._calls_under_way += 1
             if self._calls_under_way == 1:
                 process_group.meet("a call of the sharded model")
-                self.return_to_device()
+                if self._is_on_host:
+                    self.return_to_device()
                 self.gather_in(None)
                 self.unshard()
 
@@ -99,6 +103,10 @@ class Root(nn.Module):
             self._calls_under_way -= 1
             if not self._calls_under_way:
                 self.reshard()
+
+
+def _left_to_root(unit: nn.Module) -> list[nn.Parameter]:
+    return [parameter for name, parameter in unit.named_parameters() if name in vars(unit).get(LEFT_TO_ROOT, ())]
 
 
 def _note_if_gathered(name: str, own_parameter: str, unit: nn.Module, _: Any) -> None:

@@ -108,9 +108,8 @@ class AutomaticUpdates(Updates):
             with unlogged(self.run, None):  # This rank has the others' gradients, and must treat them as they do.
                 hooks.after_backward()
 
-        if self._is_compiled and not closes and not self.pending:  # A CUDA graph would overwrite them.
-            for parameter in self.module.parameters():
-                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        if self._is_compiled and not closes and not self.pending:
+            self.copy_gradients_out_of_graph()
         self.pending = 0 if closes else self.pending + 1
         if closes:
             self._total, *self.wishes = sums
@@ -144,7 +143,6 @@ class AutomaticUpdates(Updates):
 
     def _update(self) -> None:
         progress = self.trainer.progress
-        self._stepped = False
         if self._total > 0:
             self._finish_gradients()
             if self._own_step:
@@ -166,6 +164,7 @@ class AutomaticUpdates(Updates):
                 self.schedulers.step("step", progress.global_step)
         elif not progress.stepped_in_epoch:
             progress.stepped_in_epoch = not self.trainer.lr_scheduler_configs or bool(self._stepped)
+        self._stepped = False
 
     def _finish_gradients(self) -> None:
         trainer, optimizer = self.trainer, self.optimizer

@@ -50,18 +50,15 @@ class ManualUpdates(Updates):
         return output
 
     def loose_gradients(self) -> dict[str, Tensor]:
-        waiting, named = self._still_accumulating(), self.module.named_parameters()
+        """The step may be accumulating for any optimizer that it left alone."""
+        waiting = {p for optimizer in self._unstepped for group in optimizer.param_groups for p in group["params"]}
+        named = self.module.named_parameters()
         return {name: p.grad.to("cpu", copy=True) for name, p in named if p in waiting and p.grad is not None}
 
     def release_gradients(self) -> None:
-        waiting = self._still_accumulating()
-        for parameter in self.module.parameters():
-            if parameter not in waiting:
-                parameter.grad = None
-
-    def _still_accumulating(self) -> set[Tensor]:
-        """The step may be accumulating for any optimizer that it left alone."""
-        return {p for optimizer in self._unstepped for group in optimizer.param_groups for p in group["params"]}
+        """Only the step knows which it still needs, so all are kept."""
+        if self.run.compiler:
+            self.copy_gradients_out_of_graph()
 
     def _agree(self, point: str, *numbers: float) -> Sequence[float]:
         """The numbers' sums, if all ranks are at this point of their step."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchere.data.metric_objects import SharedMetric, is_metric
 from torchere.data.nesting import map_tensors, tensors_in
 from torchere.data.splitting import Share, current_share
+from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
 from torchere.trainer.ledger import Total, combine, merge, reduction_name
 
@@ -187,6 +188,10 @@ class Metrics:
             total = merged[name]
             value = total.result() if total.metric_path is None else self._compute(total)
             self.epoch.results[name] = (total, value)
+            own = totals[name].value if name in totals else None
+            was_on_gpu = total.metric_path is not None or (isinstance(own, Tensor) and not own.is_cpu)
+            if was_on_gpu and has_streams(strategy.root_device.type):  # So hooks can use it with the steps' values.
+                value = torch.full_like(value, value.item(), device=strategy.root_device)
             self.for_callbacks[total.name] = self.for_callbacks[name] = value
             self.for_bar.update({name: value} if total.prog_bar else {})
             self.for_loggers.update({name: value} if total.logger else {})
@@ -279,13 +284,11 @@ class Metrics:
         self.latest_loss = map_tensors(self.latest_loss, Tensor.cpu)
 
 
-def as_tensors(values: dict[str, Any], device: torch.device | None) -> dict[str, Tensor]:
-    """Numbers become tensors only when someone looks. With a ``device``, values from the host are filled in there."""
-    for name, value in values.items():
-        if not isinstance(value, Tensor):
-            values[name] = torch.full((), float(value), dtype=torch.float32, device=device or "cpu")
-        elif device and value.is_cpu:
-            values[name] = torch.full_like(value, value.item(), device=device)
+def as_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
+    """Python numbers become tensors only when someone looks."""
+    values.update(
+        {name: torch.tensor(float(v), dtype=torch.float32) for name, v in values.items() if not isinstance(v, Tensor)}
+    )
     return values
 
 

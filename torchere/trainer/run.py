@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchere.data.feeds import Feed, open_feed
+from torchere.data.metric_objects import drop_graphs
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, Preempted, RankError
 from torchere.module import Module
@@ -180,6 +181,7 @@ class Run:
         if self.loop is not None:
             self.loop.updates.release_gradients()
         trainer.metrics.move_to_host()
+        drop_graphs(self.module)
         trainer.accelerator.teardown(trainer.optimizers)
 
     # Data

@@ -86,6 +86,11 @@ class Updates(ABC):
         """Drop those that no later round needs. They take memory, which a CUDA graph takes back at its next run."""
         self.module.zero_grad()
 
+    def copy_gradients_out_of_graph(self) -> None:
+        """A CUDA graph would overwrite them at its next run."""
+        for parameter in self.module.parameters():
+            parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+
     @abstractmethod
     def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> Any: ...
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from torchere.data.feeds import estimate_rounds
 from torchere.datamodule import DataModule
-from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
 from torchere.loggers import Logger
 from torchere.module import Module
@@ -180,18 +178,12 @@ class TrainerViews:
     # Metrics, loggers and callbacks
 
     @property
-    def _device_of_metrics(self) -> torch.device | None:
-        """While a stage runs, hooks get all values on the module's GPU, so that they can be used together."""
-        device = self.strategy.root_device
-        return device if self.state.stage and has_streams(device.type) else None
-
-    @property
     def callback_metrics(self) -> dict[str, Tensor]:
-        return as_tensors(self.metrics.for_callbacks, self._device_of_metrics)
+        return as_tensors(self.metrics.for_callbacks)
 
     @property
     def logged_metrics(self) -> dict[str, Tensor]:
-        return as_tensors(self.metrics.for_loggers, self._device_of_metrics)
+        return as_tensors(self.metrics.for_loggers)
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
