@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torchere.data.nesting import move_to_device
 from torchere.errors import ConfigurationError
 from torchere.plugins.environments import ClusterEnvironment
-from torchere.plugins.io import CheckpointIO, TorchCheckpointIO, shards
+from torchere.plugins.io import CheckpointIO, TorchCheckpointIO, mapped, shards
 from torchere.registry import Registry
 from torchere.strategies import metric_sync
 
@@ -267,8 +267,9 @@ class TrainingTypePlugin(ABC):
         """The ``state_dict`` that the unwrapped, unsharded optimizer would have."""
         return optimizer.state_dict()
 
+    @mapped.takes_mapped_tensors
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        optimizer.load_state_dict(state)
+        mapped.load_into_optimizer(optimizer, state)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:
         """All ranks call this."""

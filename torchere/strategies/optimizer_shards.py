@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchere.data.nesting import move_to_device
+from torchere.plugins.io import mapped
 from torchere.strategies.base import SHARDED_BY
 from torchere.strategies.distributed import DistributedStrategy
 
@@ -42,7 +43,9 @@ class OptimizerShardingStrategy(DistributedStrategy):
         shares = self.gather_on_rank_zero(move_to_device(whole["state"], torch.device("cpu"))) or ()
         return whole | {"state": dict(sorted(item for share in shares for item in share.items()))}
 
+    @mapped.takes_mapped_tensors
     def load_optimizer_state(self, optimizer: Any, state: dict[str, Any]) -> None:
+        mapped.copy_into_memory(state["param_groups"])  # A learning rate may be a tensor.
         saved_as: dict[Tensor, int] = {}
         for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
             saved_as.update(zip(group["params"], saved["params"], strict=True))
@@ -54,7 +57,7 @@ class OptimizerShardingStrategy(DistributedStrategy):
             for saved, indices in zip(state["param_groups"], own, strict=True)
         ]
         share = {renumbered[index]: value for index, value in state["state"].items() if index in renumbered}
-        optimizer.optim.load_state_dict({"state": share, "param_groups": groups})
+        mapped.load_into_optimizer(optimizer.optim, {"state": share, "param_groups": groups})
         optimizer.state.clear()  # In place, because the user's optimizer holds the same dict.
         optimizer.state.update(optimizer.optim.state)
         optimizer.optim.state = optimizer.state

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torchere.errors import CheckpointError
+from torchere.plugins.io import mapped
 from torchere.plugins.io.base import CheckpointIO, Location
 
 _UNFINISHED = ".ckpt.partial"
@@ -28,6 +29,13 @@ def file_system(path: Location, storage_options: Any = None) -> tuple[Any, str]:
     return system, inner
 
 
+def sync(file: Any) -> None:
+    """Wait until what was written to the file would survive a crash of the machine."""
+    file.flush()
+    with suppress(io.UnsupportedOperation):  # A remote file is durable once it is closed.
+        os.fsync(file.fileno())
+
+
 class TorchCheckpointIO(CheckpointIO):
     """Writes a temporary file beside the target, syncs it and renames it, so a crash never leaves half a file."""
 
@@ -41,9 +49,7 @@ class TorchCheckpointIO(CheckpointIO):
             system.makedirs(folder, exist_ok=True)
             with system.open(temporary, "wb") as file:
                 torch.save(checkpoint, file)
-                file.flush()
-                with suppress(io.UnsupportedOperation):  # A remote file is durable once it is closed.
-                    os.fsync(file.fileno())
+                sync(file)
             system.mv(temporary, target)
         except Exception as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides it.
@@ -56,9 +62,13 @@ class TorchCheckpointIO(CheckpointIO):
         _remove_abandoned(system, target)
 
     def load_checkpoint(self, path: Location, weights_only: bool | None = None) -> dict[str, Any]:
+        from fsspec.implementations.local import LocalFileSystem
+
         system, source = file_system(path)
         if not system.isfile(source):
             raise FileNotFoundError(f"There is no checkpoint file at {path}.")
+        if isinstance(system, LocalFileSystem) and (in_file := mapped.try_to_map(source, weights_only is not False)):
+            return in_file
         try:
             with system.open(source, "rb") as file:
                 checkpoint: dict[str, Any] = torch.load(file, "cpu", weights_only=weights_only is not False)
