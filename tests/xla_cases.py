@@ -68,6 +68,13 @@ def test_tied_weights_stay_tied():
     assert_same_weights(model, expected, 1e-5)
 
 
+def test_a_checkpoint_holds_tied_weights_once():
+    saver = pl.callbacks.ModelCheckpoint("tied")
+    tpu(callbacks=[saver], enable_checkpointing=True).fit(Tied(), loader())
+    weights = torch.load(saver.best_model_path)["state_dict"]
+    assert weights["net.4.weight"].data_ptr() == weights["net.5.weight"].data_ptr()
+
+
 def test_checkpoints_hold_cpu_tensors_and_resume_exactly():
     def fit(seed, ckpt_path=None):
         torch.manual_seed(seed)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint as recomputing
 from torchere.data.nesting import is_sharded, map_tensors
 from torchere.devices import has_streams
 from torchere.errors import ConfigurationError, RankError
-from torchere.plugins.io import shards
+from torchere.plugins.io import mapped, shards
 from torchere.registry import Registry
 from torchere.strategies import collectives, process_group, trail
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step
@@ -23,6 +23,7 @@ from torchere.strategies.fsdp_precision import autocast_dtype, can_gather_in, fl
 from torchere.strategies.fsdp_root import LEFT_TO_ROOT, Root
 from torchere.strategies.fsdp_units import Policy, chosen_by, units_of
 from torchere.strategies.graphs import agree_and_compare, leaves_of
+from torchere.strategies.tied_weights import converted_state
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -172,39 +173,47 @@ class FSDPStrategy(DistributedStrategy):
     # Checkpoints
 
     def module_state(self) -> dict[str, Any]:
-        return self._gathered(super().module_state())
+        return converted_state(self.module, self._as_saved)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self._gathered(optimizer.state_dict())
+        state: dict[str, Any] = map_tensors(optimizer.state_dict(), self._as_saved)
+        return state
 
-    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
-        """One tensor at a time, and only rank 0 keeps them."""
+    def _as_saved(self, tensor: Any) -> Any:
+        """For a full checkpoint, all ranks gather the tensor, and only rank 0 keeps it."""
+        if self.state_dict_type == "sharded" or not is_sharded(tensor):
+            return tensor
+        gathered = tensor.to(self.root_device).full_tensor()
+        return gathered.to("cpu" if self.is_global_zero else "meta", copy=True)
 
-        def whole(tensor: Any) -> Any:
-            if not is_sharded(tensor):
-                return tensor
-            gathered = tensor.to(self.root_device).full_tensor()
-            return gathered.to("cpu" if self.is_global_zero else "meta", copy=True)
-
-        return state if self.state_dict_type == "sharded" else map_tensors(state, whole)
-
+    @mapped.takes_mapped_tensors
     def load_module_state(self, state: dict[str, Any], strict: bool = True) -> None:
         own = self.module.state_dict()
         for name in state.keys() & own.keys():
             state[name] = self._share_of(state[name], like=own[name])
         super().load_module_state(state, strict)
 
+    @mapped.takes_mapped_tensors
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
         parameters = dict(pair for saved, own in groups for pair in zip(saved["params"], own["params"], strict=True))
         shares = {i: map_tensors(s, partial(self._share_of, like=parameters[i])) for i, s in state["state"].items()}
-        optimizer.load_state_dict(state | {"state": shares})
+        mapped.load_into_optimizer(optimizer, state | {"state": shares})
 
     def _share_of(self, tensor: Any, like: Any) -> Any:
-        from torch.distributed.tensor import distribute_tensor
+        from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
         if not is_sharded(like) or is_sharded(tensor) or tensor.shape != like.shape:
             return tensor
+        if like.placements == (Shard(0),):  # distribute_tensor would first read all of it, onto the device.
+            size = -(-len(tensor) // like.device_mesh.size())
+            start = size * like.device_mesh.get_local_rank()
+            share = tensor[start : start + size].to(self.root_device, copy=True).contiguous()
+            sharded = DTensor.from_local(
+                share, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+            )
+            return sharded.to(like.device)
+        mapped.copy_into_memory(tensor)  # A share may be a view of it.
         return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).to(like.device)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:

@@ -12,6 +12,7 @@ from torchere.errors import ConfigurationError
 from torchere.plugins.io import CheckpointIO
 from torchere.strategies.base import Backward, Step
 from torchere.strategies.parallel import ParallelStrategy
+from torchere.strategies.tied_weights import converted_state
 
 
 class XLAStrategy(ParallelStrategy):
@@ -93,7 +94,8 @@ class XLAStrategy(ParallelStrategy):
         return result
 
     def module_state(self) -> dict[str, Any]:
-        return move_to_device(super().module_state(), torch.device("cpu"))  # type: ignore[no-any-return]
+        state = converted_state(self.module, Tensor.cpu)
+        return move_to_device(state, torch.device("cpu"))  # type: ignore[no-any-return]
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return move_to_device(super().optimizer_state(optimizer), torch.device("cpu"))  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ The file holds a meta tensor in the place of each, and the folder's name under `
 written twice, so replacing the file is all that it takes to replace a checkpoint.
 """
 
+import dataclasses
 import os
 import pickle
 import re
@@ -13,12 +14,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from torchere.data.nesting import is_sharded, leaves, map_tensors
 from torchere.errors import CheckpointError
 from torchere.plugins.io.base import Location
-from torchere.plugins.io.torch_io import file_system
+from torchere.plugins.io.torch_io import file_system, sync
 
 
 def new_folder(path: str) -> str:
@@ -29,14 +31,38 @@ def write(checkpoint: dict[str, Any], folder: str, group: Any) -> dict[str, Any]
     """All ranks write their shares. Returns the rest of the checkpoint."""
     import torch.distributed.checkpoint as dcp
 
-    sharded = {name: leaf for name, leaf in leaves(checkpoint, "") if is_sharded(leaf)}
+    names: dict[Tensor, list[str]] = {}  # Tied weights are one tensor with several names.
+    for name, leaf in leaves(checkpoint, ""):
+        if is_sharded(leaf):
+            names.setdefault(leaf, []).append(name)
     try:
-        dcp.save(sharded, checkpoint_id=folder, process_group=group)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9 warns of its own call.
+            once = {first: tensor for tensor, (first, *_) in names.items()}
+            dcp.save(once, checkpoint_id=folder, process_group=group)
     except dcp.CheckpointException as error:
         (cause, _), *_ = error.failures.values()
         raise CheckpointError(f"Could not write {folder}: {cause}. Any earlier checkpoint is unchanged.") from error
+    aliases = {first: others for first, *others in names.values() if others}
+    if aliases and dist.get_rank(group) == 0:
+        _add_to_index(folder, aliases)
     rest = map_tensors(checkpoint, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta") if is_sharded(t) else t)
     return {**rest, "shards": os.path.basename(folder)}
+
+
+def _add_to_index(folder: str, aliases: dict[str, list[str]]) -> None:
+    """Point the other names of a tied weight at the bytes of its first, so that any reader finds all of them."""
+    system, path = file_system(os.path.join(folder, ".metadata"))
+    with system.open(path, "rb") as file:
+        index = _IndexChecker(file).load()
+    for piece, place in list(index.storage_data.items()):
+        for alias in aliases.get(piece.fqn, ()):
+            index.state_dict_metadata[alias] = index.state_dict_metadata[piece.fqn]
+            index.planner_data[alias] = (alias,)
+            index.storage_data[dataclasses.replace(piece, fqn=alias)] = place
+    with system.open(path, "wb") as file:
+        pickle.dump(index, file)
+        sync(file)
 
 
 def _whole(like: Tensor) -> Tensor:
