@@ -3,14 +3,13 @@
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from itertools import chain
 from typing import Any
 
 from torch import nn
 
-from torchere.data.nesting import local_part
 from torchere.errors import CheckpointError
 from torchere.version import __version__
+from torchere.weight_loading import load_all_or_nothing
 
 FORMAT_VERSION = 2  # It only adds to format 1, which is read as it is.
 
@@ -40,19 +39,11 @@ def with_plain_keys(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_weights(module: nn.Module, state: Mapping[str, Any], load: Callable[[dict[str, Any]], Any], path: Any) -> None:
-    """Have ``load`` put a checkpoint's weights into the module. If they do not fit, it keeps those that it had.
-
-    torch copies what fits before it raises, so the old values are kept on the host meanwhile.
-    """
+    """Have ``load`` put a checkpoint's weights into the module. If they do not fit, it keeps those that it had."""
     own_names = {_plain(name): name for name in module.state_dict()}
-    tensors = chain(module.parameters(), module.buffers())
-    own = [local_part(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor) and not tensor.is_meta]
-    before = [tensor.to("cpu", copy=True) for tensor in own]
     try:
-        load(_renamed(state, lambda name: own_names.get(_plain(name), name)))
+        load_all_or_nothing(module, _renamed(state, lambda name: own_names.get(_plain(name), name)), load)
     except RuntimeError as error:
-        for tensor, old in zip(own, before, strict=True):
-            tensor.data.copy_(old)
         details = textwrap.shorten(str(error).partition("\n")[2] or str(error), 600)
         raise CheckpointError(
             f"The weights in {path} do not fit this {type(module).__name__}. {details} Check the path and the "

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torchere.checkpoint_format import check_format
 from torchere.hooks import DataHooks
 from torchere.hyperparameters import HyperparametersMixin, construct
-from torchere.plugins.io import TorchCheckpointIO
+from torchere.plugins.io import TorchCheckpointIO, mapped
 from torchere.plugins.io.base import Location
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class DataModule(DataHooks, HyperparametersMixin):
         cls: type[D], checkpoint_path: Location, weights_only: bool | None = None, **kwargs: Any
     ) -> D:
         """Build it from a checkpoint's hyperparameters and state. ``kwargs`` replace or add to the former."""
-        checkpoint = TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only)
+        checkpoint = mapped.load_lazily(lambda: TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only))
         check_format(checkpoint, checkpoint_path)
         datamodule = construct(cls, checkpoint, kwargs, prefix="datamodule_")
         if cls.__qualname__ in checkpoint:

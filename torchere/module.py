@@ -17,7 +17,7 @@ from torchere.data.nesting import children, is_sharded, rebuild
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, ModuleHooks
 from torchere.hyperparameters import HyperparametersMixin, construct
-from torchere.plugins.io import TorchCheckpointIO, shards
+from torchere.plugins.io import TorchCheckpointIO, mapped, shards
 from torchere.plugins.io.base import Location
 from torchere.unsupported import refuse
 
@@ -283,13 +283,14 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         """
         if hparams_file is not None:
             refuse("hparams_file", "Pass its contents as keywords: **yaml.safe_load(file).")
-        checkpoint = shards.read(TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only), checkpoint_path)
+        read = partial(TorchCheckpointIO().load_checkpoint, checkpoint_path, weights_only)
+        checkpoint = mapped.load_lazily(lambda: shards.read(read(), checkpoint_path))
         check_format(checkpoint, checkpoint_path)
         module = construct(cls, checkpoint, kwargs)
         module.configure_model()
-        module.on_load_checkpoint(checkpoint)
+        mapped.call_hook(module.on_load_checkpoint, checkpoint)
         load = partial(module.load_state_dict, strict=module.strict_loading if strict is None else strict)
-        load_weights(module, checkpoint["state_dict"], load, checkpoint_path)
+        load_weights(module, mapped.borrow(checkpoint, "state_dict"), load, checkpoint_path)
         return module if map_location is None else module.to(map_location)
 
     def __getstate__(self) -> dict[str, Any]:
