@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from torchere.errors import CheckpointError, ConfigurationError
+from torchere.large_values import abridged
 from torchere.plain_values import AttributeDict as AttributeDict
 from torchere.plain_values import NotPlainError, from_plain, to_plain
 
@@ -84,9 +85,13 @@ def storable(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def identity_of(owner: HyperparametersMixin) -> dict[str, Any]:
-    """What tells one trial from another: the stored values, and a name for each that is no plain data."""
+    """What tells one trial from another: the stored values, and a name for each that is no plain data.
+
+    A large value counts by its checksum, or a checkpoint would hold it twice.
+    """
     stored, left_out = storable(owner.hparams)
-    return stored | {name: _name_of(owner.hparams[name]) for name in left_out}
+    short = {name: abridged(value) for name, value in stored.items()}
+    return short | {name: _name_of(owner.hparams[name]) for name in left_out}
 
 
 def _name_of(value: Any) -> str:

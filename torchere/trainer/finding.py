@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -10,8 +11,10 @@ from torch import Tensor
 from torchere.checkpoint_format import check_format
 from torchere.data.nesting import map_tensors
 from torchere.errors import CheckpointError
-from torchere.hyperparameters import identity_of
+from torchere.hyperparameters import HyperparametersMixin, identity_of, storable
+from torchere.large_values import abridged
 from torchere.plain_values import without_derived
+from torchere.plugins.io import mapped
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer.checkpoints import check_resumable
 from torchere.trainer.state import TRAIN
@@ -56,7 +59,8 @@ def find_checkpoint(run: Run) -> dict[str, Any] | None:
 
 
 def _load(run: Run, path: str, check: bool = True) -> dict[str, Any]:
-    checkpoint = run.trainer.strategy.load_checkpoint(path, run.call.weights_only)
+    load = partial(run.trainer.strategy.load_checkpoint, path, run.call.weights_only)
+    checkpoint: dict[str, Any] = mapped.load_lazily(load)
     check_format(checkpoint, path)
     if check and run.call.stage == TRAIN:
         check_resumable(checkpoint, path)
@@ -83,8 +87,11 @@ def _newest_first(folders: list[str], extensions: tuple[str, ...]) -> list[str]:
 
 def identity(run: Run) -> dict[str, dict[str, Any]]:
     """The hyperparameters of the module and the data module, by the prefix of their keys in a checkpoint."""
-    owners = {"": run.module, "datamodule_": run.datamodule}
-    return {prefix: identity_of(owner) for prefix, owner in owners.items() if owner is not None}
+    return {prefix: identity_of(owner) for prefix, owner in _owners(run).items()}
+
+
+def _owners(run: Run) -> dict[str, HyperparametersMixin]:
+    return {"": run.module} if run.datamodule is None else {"": run.module, "datamodule_": run.datamodule}
 
 
 def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: str) -> None:
@@ -92,9 +99,9 @@ def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: s
     differences = []
     if (saved_class := checkpoint.get("model_class")) not in (None, type(run.module).__qualname__):
         differences.append(f"it holds a {saved_class}, not a {type(run.module).__qualname__}")
-    for prefix, own in run.identity.items():
+    for prefix, owner in _owners(run).items():
         if not prefix or f"{prefix}hyper_parameters" in checkpoint:
-            differences += _differences(checkpoint, prefix, own)
+            differences += _differences(checkpoint, prefix, run.identity[prefix], storable(owner.hparams)[0])
     if differences:
         raise CheckpointError(
             f"ckpt_path={wanted!r} found {path}, which is another model's: {'; '.join(differences)}. Give each "
@@ -102,16 +109,24 @@ def _check_same_model(run: Run, checkpoint: dict[str, Any], path: str, wanted: s
         )
 
 
-def _differences(checkpoint: dict[str, Any], prefix: str, own: dict[str, Any]) -> list[str]:
-    """A value fits if the saved run began with it, or had come to it."""
+def _differences(checkpoint: dict[str, Any], prefix: str, own: dict[str, Any], in_full: dict[str, Any]) -> list[str]:
+    """A value fits if the saved run began with it, or had come to it.
+
+    ``own`` has checksums for the large values, as a saved identity may. ``in_full`` has the values themselves.
+    """
     stored = dict(checkpoint.get(f"{prefix}hyper_parameters", {}))
     unknown = {name: own.get(name) for name in checkpoint.get(f"{prefix}hparams_left_out", ())}
     at_start = checkpoint.get("loops", {}).get("identity", {}).get(prefix, unknown | stored)
     at_save = at_start | stored
+
+    def fits(name: str) -> bool:
+        value, began_with = in_full.get(name, own.get(name)), at_start.get(name)
+        return _same(abridged(began_with), own.get(name)) or _same(began_with, value) or _same(at_save.get(name), value)
+
     return [
-        f"{name} was {at_start.get(name)!r} and is {own.get(name)!r}"
+        f"{name} was {abridged(at_start.get(name))!r} and is {own.get(name)!r}"
         for name in at_start | own
-        if not _same(at_start.get(name), own.get(name)) and not _same(at_save.get(name), own.get(name))
+        if not fits(name)
     ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,11 +12,14 @@ from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback
 from torchere.errors import warn
 from torchere.hooks import DataHooks, overrides
-from torchere.hyperparameters import storable
+from torchere.hyperparameters import HyperparametersMixin, storable
+from torchere.large_values import LARGE, size_of
 from torchere.trainer.state import TRAIN
 
 if TYPE_CHECKING:
     from torchere.trainer.run import Run
+
+_MB = 2**20
 
 
 def prepare(run: Run) -> None:
@@ -67,10 +70,31 @@ def log_hyperparameters(run: Run) -> None:
         if logged and trainer.enable_autolog_hparams:
             logger.log_hyperparams(logged)
         logger.log_graph(run.module)
-    for owner in owners if run.call.stage == TRAIN else ():
+    if run.call.stage == TRAIN:
+        _warn_of_left_out(owners)
+        _warn_of_large(owners)
+
+
+def _warn_of_left_out(owners: Sequence[HyperparametersMixin]) -> None:
+    for owner in owners:
         if left_out := storable(owner.hparams)[1]:
             warn(
                 f"Checkpoints will leave out these hyperparameters of {type(owner).__name__}, which are not plain "
                 f"data: {', '.join(left_out)}. Pass them to load_from_checkpoint. To silence this, call "
                 f"save_hyperparameters(ignore={left_out})."
             )
+
+
+def _warn_of_large(owners: Sequence[HyperparametersMixin]) -> None:
+    """``save_hyperparameters()`` keeps every argument, and so may put the training data into each checkpoint."""
+    total, fixes = 0, []
+    for owner in owners:
+        sizes = {name: size_of(value) for name, value in storable(owner.hparams)[0].items()}
+        total += sum(sizes.values())
+        if large := [name for name, size in sizes.items() if size >= LARGE]:
+            fixes.append(f"save_hyperparameters(ignore={large}) in {type(owner).__name__}")
+    if fixes and total >= _MB:
+        warn(
+            f"Every checkpoint will hold {total / _MB:.1f} MB of hyperparameters, which may be your data. To leave "
+            f"the large ones out, call {' and '.join(fixes)}, and pass them to load_from_checkpoint by keyword."
+        )
