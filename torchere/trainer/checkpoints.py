@@ -5,19 +5,16 @@ from __future__ import annotations
 import os
 from collections import Counter
 from functools import partial
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
-
 from torchere.checkpoint_format import HEADER, load_weights, with_plain_keys
-from torchere.data.nesting import local_part
 from torchere.errors import CheckpointError
 from torchere.hyperparameters import checkpoint_entries
 from torchere.plugins import NativeMixedPrecisionPlugin
+from torchere.plugins.io import mapped
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
+from torchere.trainer.finite_weights import non_finite_weights
 from torchere.trainer.lightning_checkpoints import is_lightnings, progress_of, scaler_state
 from torchere.trainer.places import Places
 
@@ -97,23 +94,9 @@ def spoilt_weights(run: Run) -> set[str]:
     return set(non_finite_weights(run.module)) - set(run.trainer.infinite_from_the_start)
 
 
-def non_finite_weights(module: nn.Module) -> list[str]:
-    """The names of the parameters and buffers that hold a NaN or an infinity. It waits for the device once."""
-    named = chain(module.named_parameters(), module.named_buffers())
-    saved = module.state_dict(keep_vars=True).keys()
-    floats: dict[str, Tensor] = {
-        name: local_part(tensor)
-        for name, tensor in named
-        if name in saved and not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and not tensor.is_meta
-    }
-    flags = [(tensor.values() if tensor.is_sparse else tensor).isfinite().all() for tensor in floats.values()]
-    finite = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else []
-    return [name for name, is_finite in zip(floats, finite, strict=True) if not is_finite]
-
-
 def restore_weights(run: Run, checkpoint: dict[str, Any]) -> None:
     load = partial(run.trainer.strategy.load_module_state, strict=run.module.strict_loading)
-    load_weights(run.module, checkpoint["state_dict"], load, run.trainer.ckpt_path)
+    load_weights(run.module, mapped.borrow(checkpoint, "state_dict"), load, run.trainer.ckpt_path)
     if run.datamodule is not None and (key := type(run.datamodule).__qualname__) in checkpoint:
         run.datamodule.load_state_dict(checkpoint[key])
 
@@ -130,7 +113,8 @@ def check_resumable(checkpoint: dict[str, Any], path: Location) -> None:
 
 def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> None:
     trainer = run.trainer
-    for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
+    optimizer_states = mapped.entry_for(trainer.strategy.load_optimizer_state, checkpoint, "optimizer_states")
+    for optimizer, state in zip(trainer.optimizers, optimizer_states, strict=False):
         if (saved := len(state.get("param_groups", ()))) > (own := len(optimizer.param_groups)):
             raise CheckpointError(
                 f"The optimizer in {trainer.ckpt_path} has {saved} parameter groups, and this model's has {own}. If a "
@@ -138,14 +122,14 @@ def restore_training(run: Run, checkpoint: dict[str, Any], places: Places) -> No
             )
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     try:
-        for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True):
+        for optimizer, state in zip(trainer.optimizers, optimizer_states, strict=True):
             trainer.strategy.load_optimizer_state(optimizer, state)
             vars(optimizer)["_opt_called"] = True  # Or a scheduler that is due first would warn of the order.
         for scheduler, state in zip(schedulers, checkpoint["lr_schedulers"], strict=True):
             scheduler.load_state_dict(state)
     except (ValueError, KeyError) as error:
         raise CheckpointError(
-            f"{trainer.ckpt_path} has {len(checkpoint['optimizer_states'])} optimizers and "
+            f"{trainer.ckpt_path} has {len(optimizer_states)} optimizers and "
             f"{len(checkpoint['lr_schedulers'])} schedulers, which do not match this model's {len(trainer.optimizers)} "
             f"and {len(schedulers)} ({error}). To train in another way, start from load_from_checkpoint."
         ) from error

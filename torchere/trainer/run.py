@@ -16,12 +16,14 @@ from torchere.data.feeds import Feed, generators_of, open_feed
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, Preempted, RankError
 from torchere.module import Module
+from torchere.plugins.io import mapped
 from torchere.plugins.io.base import Location
 from torchere.strategies import Step, metric_sync
 from torchere.trainer import arguments, checkpoints, optimizers
 from torchere.trainer.compiling import Compiler, compiled
 from torchere.trainer.evaluation import evaluate
 from torchere.trainer.finding import find_checkpoint, identity
+from torchere.trainer.finite_weights import non_finite_weights
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.prediction import predict
 from torchere.trainer.preemption import Preemption
@@ -113,7 +115,7 @@ class Run:
         checkpoint = find_checkpoint(self)
         if checkpoint:
             before = dict(vars(self.module))
-            self.module.on_load_checkpoint(checkpoint)
+            mapped.call_hook(self.module.on_load_checkpoint, checkpoint)
             self.restored_attributes = {name for name, v in vars(self.module).items() if v is not before.get(name)}
         if call.stage == TRAIN:
             return self._fit(checkpoint)
@@ -147,7 +149,7 @@ class Run:
             checkpoints.restore_weights(self, checkpoint)
             checkpoints.restore_training(self, checkpoint, self.loop.places)
             checkpoint.clear()  # It is as large as the model and its optimizers together.
-        trainer.infinite_from_the_start = checkpoints.non_finite_weights(self.module)
+        trainer.infinite_from_the_start = non_finite_weights(self.module)
         self.hooks.fit_start()
         log_hyperparameters(self)
         with (
