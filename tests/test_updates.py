@@ -1,5 +1,6 @@
 """One process against a hand-written loop."""
 
+import gc
 import random
 import sys
 
@@ -363,6 +364,7 @@ def python_calls(work):
         nonlocal calls
         calls += event == "call"
 
+    gc.collect()  # Otherwise the finalizers of what earlier tests left behind may be counted.
     sys.setprofile(count)
     try:
         work()

@@ -312,7 +312,9 @@ def test_a_freed_storage_cannot_be_used(use):
 
 
 @pytest.mark.processes
-def test_a_forked_child_can_use_cuda_only_if_its_parent_has_not():
+def test_a_forked_child_can_use_cuda_only_if_its_parent_has_not(monkeypatch):
+    # Importing torchere sets this, so that torch.cuda.is_available() does not start CUDA.
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
     program = """
         import os, torch
 
