@@ -96,6 +96,8 @@ def install(library: ctypes.CDLL, device_count: int) -> None:
     os.register_at_fork(after_in_child=driver.after_fork)
     for name, function in _bindings(library, driver).items():
         setattr(_C, f"_cuda_{name}", function)
+    # The one typed constructor that Apex calls. Torch's own refuses in a build without CUDA.
+    cuda.IntTensor = lambda values: torch.tensor(values, dtype=torch.int32, device="cuda")
 
     # torch.cuda chose stubs for these while it was imported.
     cuda.Stream = cuda.streams.Stream = Stream
