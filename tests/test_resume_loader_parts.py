@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 
 import torchere as pl
 from torchere.data import reachable
+from torchere.data.loader_parts import LoaderParts
+from torchere.trainer.migrations import generators_by_path
 
 from jobs import TESTS
 from reference import Net, assert_same_weights, dataset, trainer
@@ -332,3 +335,13 @@ def fit_fixture(seed, ckpt_path=None, **arguments):
 def test_the_loaders_state_in_a_checkpoint_of_format_2():
     resumed = fit_fixture(1, TESTS / "fixtures" / "format_2_loader_state.ckpt")
     assert_same_weights(resumed.model, fit_fixture(0).model, 1e-6)  # Another processor may round differently.
+
+
+def test_format_2_did_not_count_subclasses_of_generators():
+    class Dice(random.Random):
+        pass
+
+    batches = DataLoader(torch.utils.data.TensorDataset(torch.zeros(4)))
+    batches.dataset.dice, batches.dataset.noise = Dice(), random.Random()
+    feed = SimpleNamespace(loader=batches, parts=LoaderParts(batches, None, ()))
+    assert generators_by_path(["saved"], [feed]) == [{"dataset.noise": "saved"}]

@@ -1,13 +1,14 @@
 """Reading the loaders' state in checkpoints of formats 1 and 2, which list it by position and not by path."""
 
+import random
 from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy
 import torch
 
 from torchere.data.feeds import Feed
-from torchere.data.generators import is_generator
 from torchere.data.loaders import samplers_of
 
 
@@ -34,11 +35,11 @@ def _others(loader: Any) -> list[Any]:
 
 
 def _search(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """Its limits are part of format 2."""
+    """Its limits, and that it passes over subclasses of the generators, are part of format 2."""
     if id(value) in seen or isinstance(value, (type, ModuleType, FunctionType, torch.nn.Module)):
         return
     seen.add(id(value))
-    if is_generator(value):
+    if type(value) in (torch.Generator, numpy.random.Generator, numpy.random.RandomState, random.Random):
         yield value
     elif depth:
         is_container = type(value) in (list, tuple, dict)
