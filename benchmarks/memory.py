@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import torchere as pl
 from benchmarks.measure import QUIET, Row, run_module
-from torchere.data.nesting import local_part, tensors_in
+from torchere.batches.nesting import local_part, tensors_in
 
 # Whether parameters, gradients and Adam's two moments are sharded.
 SCHEMES = {"ddp": (0, 0, 0), "ddp_zero1": (0, 0, 1), "ddp_sharded": (0, 1, 1), "fsdp": (1, 1, 1)}

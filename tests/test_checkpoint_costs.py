@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchere as pl
-from torchere.data.nesting import local_part, tensors_in
+from torchere.batches.nesting import local_part, tensors_in
 from torchere.plugins import TorchCheckpointIO
 from torchere.strategies import FSDPStrategy, SingleDeviceStrategy
 from torchere.trainer.finite_weights import non_finite_weights

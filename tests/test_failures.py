@@ -61,7 +61,7 @@ def test_a_process_is_killed(strategy, victim):
     [("ddp", "gather", "Pass drop_last=True"), ("fsdp", "skip", 'a finite "loss" with "loss_weight": 0')],
 )
 def test_what_cannot_be_served_ends_the_job_with_the_remedy(strategy, place, remedy):
-    """A collective on a ragged round, and a rank that skips a batch while the other waits for its shards."""
+    """A collective on an uneven round, and a rank that skips a batch while the other waits for its shards."""
     with Job(*command("fail", strategy=strategy, place=place)) as job:
         assert job.wait(60) == 1
         assert_all_end(pids().values())

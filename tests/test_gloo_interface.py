@@ -19,8 +19,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from torchere.distributed import gloo_interface
 from torchere.plugins.environments.torchelastic import without_stale_keys
-from torchere.strategies import DDPStrategy, FSDPStrategy, gloo_interface
+from torchere.strategies import DDPStrategy, FSDPStrategy
 
 from clusters import torchrun, two_hosts
 from jobs import PYTHON, Job

@@ -20,7 +20,8 @@ from torchmetrics.retrieval import RetrievalMAP
 
 import torchere as pl
 from torchere.callbacks import BasePredictionWriter, EarlyStopping, ModelCheckpoint
-from torchere.strategies import DDPStrategy, trail
+from torchere.distributed import collective_log
+from torchere.strategies import DDPStrategy
 
 from jobs import on_ranks
 from precisions import PRECISIONS, check_precision
@@ -424,7 +425,7 @@ def test_an_unused_parameter(world):
 
 
 @on_ranks(2)
-def test_sparse_gradients_on_a_ragged_round(world):
+def test_sparse_gradients_on_an_uneven_round(world):
     class Model(Scalar):
         def __init__(self):
             super().__init__()
@@ -586,7 +587,7 @@ def test_a_slow_rank_is_not_taken_for_one_out_of_step(world):
             time.sleep(1.0 * (batch_idx == rank()))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trail, "PATIENCE", 0.1)
+        patch.setattr(collective_log, "PATIENCE", 0.1)
         fit(model := Slow(), loader(4))
     assert_same_weights(model.net, plain_loop(loader(8)), 1e-5)
 

@@ -17,7 +17,8 @@ from torchmetrics import MeanMetric
 
 import torchere as pl
 from torchere.callbacks import ModelCheckpoint
-from torchere.strategies import FSDPStrategy, ZeroRedundancyStrategy, trail
+from torchere.distributed import collective_log
+from torchere.strategies import FSDPStrategy, ZeroRedundancyStrategy
 
 import test_resume
 from jobs import on_ranks
@@ -38,7 +39,7 @@ def alone(**arguments):
 
 
 @on_ranks(2, 3)
-def test_they_equal_one_process_with_ragged_batches_accumulation_and_clipping(world):
+def test_they_equal_one_process_with_uneven_batches_accumulation_and_clipping(world):
     choose = random.Random(world).randint
     for trial, strategy in itertools.product(range(4), SHARDED):
         samples, size, accumulate = choose(1, 40), choose(1, 5), choose(1, 3)
@@ -351,7 +352,7 @@ def test_compiled_steps(world):
 
 
 @on_ranks(2)
-def test_a_collective_on_a_ragged_round_is_refused_on_all_ranks(world):
+def test_a_collective_on_an_uneven_round_is_refused_on_all_ranks(world):
     class Gathering(Net):
         def training_step(self, batch, batch_idx):
             self.all_gather(self(batch))
@@ -398,7 +399,7 @@ def test_fsdp_ranks_may_repeat_a_block_that_stays_whole(world):
     strategy = FSDPStrategy(shard_options={"reshard_after_forward": False})
     model = LayerDrop(lambda rank: [0, 1] + [1] * rank)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trail, "PATIENCE", 0.0)
+        patch.setattr(collective_log, "PATIENCE", 0.0)
         model.on_test_batch_end = lambda *arguments: time.sleep(0.3)
         (result,) = sharded(strategy).test(model, loader(), verbose=False)
     assert result["test_loss"] > 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchere.data.nesting import move_to_device
+from torchere.batches.nesting import move_to_device
 
 
 def overrides(instance: Any, name: str, base: type) -> bool:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchere.batches.nesting import children, is_sharded, rebuild
 from torchere.checkpoint_format import check_format, load_weights
-from torchere.data.nesting import children, is_sharded, rebuild
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, ModuleHooks
 from torchere.hyperparameters import HyperparametersMixin, construct

@@ -19,7 +19,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
     """Seed torch, numpy and ``random``, and return the seed.
 
     Without ``seed`` it is ``PL_GLOBAL_SEED`` from the environment, or else 0. With ``workers``, loader
-    workers draw different numbers on each rank even where the loader is not dealt.
+    workers draw different numbers on each rank even where the loader's batches are not shared out.
     """
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed)
     if seed not in _SEEDS:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchere.data.nesting import is_sharded, local_part
+from torchere.batches.nesting import is_sharded, local_part
 from torchere.plugins.io.mapped import copy_into_memory, may_lend_to
 from torchere.strategies.base import TrainingTypePlugin
 

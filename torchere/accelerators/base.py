@@ -163,7 +163,9 @@ class Accelerator:
         for optimizer in optimizers:
             check_state_is_whole(optimizer, training_type)
             move_state_to_parameters(optimizer)
-        return training_type.wrap(precision.connect(module, optimizers))
+        wrapped = training_type.wrap(precision.connect(module, optimizers))
+        precision.track_gradients([training_type.gradient_holder(optimizer) for optimizer in wrapped])
+        return wrapped
 
     def to_device(self, batch: Any) -> Any:
         return self.training_type_plugin.batch_to_device(self.precision_plugin.convert_input(batch))
@@ -177,7 +179,7 @@ class Accelerator:
     def backward(
         self, loss: Tensor | None, differentiate: Callable[[Tensor], None], votes: Sequence[float] | None
     ) -> Sequence[float]:
-        """One backward pass. With ``votes`` it is the last of an update, and returns their sums over the ranks."""
+        """One backward pass. The last of an update has ``votes``, a few control values, and returns their sums."""
         scaled = partial(self.precision_plugin.backward, differentiate=differentiate)
         if votes is None:
             self.training_type_plugin.accumulate(loss, scaled)
@@ -188,28 +190,28 @@ class Accelerator:
         """Turn what backward left into the true gradients: unscaled, and multiplied by ``correction``."""
         precision = self.precision_plugin
         if precision.scales_loss:
-            self.training_type_plugin.agree_on_overflow(precision.main_params(optimizer))
-            precision.unscale(optimizer)
+            holder = self.training_type_plugin.gradient_holder(optimizer)
+            self.training_type_plugin.agree_on_overflow(precision.main_params(holder))
+            precision.unscale(holder)
         if correction != 1:
             self.scale_gradients(optimizer, correction)
 
     def scale_gradients(self, optimizer: Optimizer, factor: float) -> None:
-        if gradients := self.precision_plugin.gradients(optimizer):
-            torch._foreach_mul_(gradients, factor)
+        gradients = self.precision_plugin.gradients(self.training_type_plugin.gradient_holder(optimizer))
+        self.training_type_plugin.scale_gradients(optimizer, gradients, factor)
 
     def clip_gradients(self, optimizer: Optimizer, limit: float, algorithm: str) -> None:
-        parameters = list(self.precision_plugin.main_params(optimizer))
-        if algorithm == "norm":
-            self.training_type_plugin.clip_grad_norm(optimizer, parameters, limit)
-        elif any(parameter.grad is not None for parameter in parameters):
-            nn.utils.clip_grad_value_(parameters, limit)
+        training_type = self.training_type_plugin
+        parameters = list(self.precision_plugin.main_params(training_type.gradient_holder(optimizer)))
+        clip = training_type.clip_grad_norm if algorithm == "norm" else training_type.clip_grad_value
+        clip(optimizer, parameters, limit)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> bool | Tensor:
         """Step, unless the precision plugin skips it. Returns whether it stepped, which may be still on the device."""
         step = partial(self.training_type_plugin.optimizer_step, optimizer, closure, **kwargs)
-        return self.precision_plugin.optimizer_step(optimizer, step)
+        return self.precision_plugin.optimizer_step(self.training_type_plugin.gradient_holder(optimizer), step)
 
     def teardown(self, optimizers: Sequence[Optimizer] = ()) -> None:
         """Leave nothing on the device."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torchere.data.nesting import map_tensors
+from torchere.batches.nesting import map_tensors
 from torchere.errors import ConfigurationError
 from torchere.strategies.base import SHARDED_BY, TrainingTypePlugin
 

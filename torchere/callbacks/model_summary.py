@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from torchere.batches.nesting import is_sharded, move_to_device, tensors_in
 from torchere.callbacks.base import Callback
 from torchere.console import print_table
-from torchere.data.nesting import is_sharded, move_to_device, tensors_in
 from torchere.module import Module
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from torchere.batches.nesting import is_sharded
 from torchere.callbacks.base import Callback
 from torchere.checkpoint_format import load_weights, with_plain_keys
-from torchere.data.nesting import is_sharded
 from torchere.errors import ConfigurationError
 from torchere.module import Module
 

@@ -1,4 +1,4 @@
-"""Several loaders as one, whose batches can be dealt and skipped like any other's."""
+"""Several loaders as one, whose batches can be sharded and skipped like any other's."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from torchere.batches.nesting import children, rebuild
 from torchere.data.loaders import index_sampler, is_indexed
-from torchere.data.nesting import children, rebuild
 from torchere.errors import ConfigurationError
 
 

@@ -9,25 +9,25 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from torchere.data.dealing import Ranks
+from torchere.batches.nesting import leaves
 from torchere.data.loaders import length_of
-from torchere.data.nesting import leaves
+from torchere.data.sampler_sharding import Ranks
 from torchere.errors import ConfigurationError, warn
 
 _SAMPLE = 256  # Indices looked at in each subset.
 
 
 def check_same_dataset(loader: DataLoader[Any], name: str, ranks: Ranks) -> None:
-    """Dealt indices must mean the same samples on every rank."""
+    """The indices that rank 0 hands out must mean the same samples on every rank."""
     mine = (length_of(loader.dataset), length_of(loader), _checksum(_subset_indices(loader.dataset)))
-    samples, batches, splits = zip(*ranks.gather_objects(mine, "comparing datasets"), strict=True)
+    samples, batches, splits = zip(*ranks.gather_data_parallel(mine, "comparing datasets"), strict=True)
     if len(set(samples)) > 1 or len(set(batches)) > 1:
         raise ConfigurationError(
             f"The {name} differs between ranks: they have {list(samples)} samples in {list(batches)} batches. "
             "Give all ranks the same loader, or pass Trainer(use_distributed_sampler=False) if each has "
             "a share of its own."
         )
-    if len(set(splits)) > 1 and ranks.global_rank == 0:
+    if len(set(splits)) > 1 and ranks.is_global_zero:
         warn(
             f"The {name} holds a different subset of its dataset on each rank, so one rank may train on "
             "another's held-out samples. Call seed_everything() before random_split; or, if each rank "
@@ -44,12 +44,12 @@ def _subset_indices(dataset: Any) -> list[Any]:
 
 
 def warn_if_same_batch(batch: Any, name: str, ranks: Ranks) -> None:
-    """A loader that is not dealt must give each rank different data."""
+    """A loader that is not sharded must give each rank different data."""
     contents = _contents(batch)
-    checksums = ranks.gather_objects(_checksum(contents), "comparing first batches")
-    if contents and len(set(checksums)) == 1 and ranks.global_rank == 0:
+    checksums = ranks.gather_data_parallel(_checksum(contents), "comparing first batches")
+    if contents and len(set(checksums)) == 1 and ranks.is_global_zero:
         warn(
-            f"The {name} gave all {ranks.world_size} ranks the same first batch, so they repeat each other's "
+            f"The {name} gave all {ranks.data_parallel_size} ranks the same first batch, so they repeat each other's "
             "work. It is read as it is: make it yield each rank's share, by trainer.global_rank and "
             "trainer.world_size."
         )

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import torch
 
+from torchere.batches.nesting import move_to_device
 from torchere.data.loader_traits import LoaderTraits, traits_of
 from torchere.data.loaders import stop_workers
 from torchere.data.loading_thread import load_in_thread
-from torchere.data.nesting import move_to_device
 from torchere.data.pinning import snapshot
 from torchere.data.side_stream import BatchCopier, wait_before_loading
 from torchere.data.transfer import Transfer

@@ -1,4 +1,4 @@
-"""Looking into a user's loader, and making the variants of it that a feed iterates.
+"""Looking into a user's loader, and making the variants of it that a run iterates.
 
 The user's loader is never changed or rebuilt from its arguments: each variant is a shallow copy.
 """

@@ -10,8 +10,8 @@ from typing import Any
 import numpy
 import torch
 
+from torchere.batches.nesting import map_tensors
 from torchere.data.cross_checks import checksum_of
-from torchere.data.nesting import map_tensors
 from torchere.data.reachable import attributes_of
 from torchere.plain_values import NotPlainError, from_plain, to_plain
 

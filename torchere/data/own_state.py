@@ -1,4 +1,4 @@
-"""Loaders that can save their place, such as torchdata's StatefulDataLoader, and what their states leave out."""
+"""Loaders that can save their position, such as torchdata's StatefulDataLoader, and what their states leave out."""
 
 import pickle
 import sys
@@ -44,16 +44,16 @@ class OwnState:
 
     # Within an epoch
 
-    def begin(self, bookmark: dict[str, Any]) -> Iterator[Any]:
-        """A pass over the loader, from the place in ``bookmark`` if that has one."""
+    def begin(self, position: dict[str, Any]) -> Iterator[Any]:
+        """A pass over the loader, from the position in ``position`` if that has one."""
         unloaded, self._unloaded = self._unloaded, None
         self._of_workers.clear()
-        self._of_workers.update({worker: pickle.dumps(s) for worker, s in bookmark.get("workers", {}).items()})
+        self._of_workers.update({worker: pickle.dumps(s) for worker, s in position.get("workers", {}).items()})
         if unloaded is not None:
             self._data.load_state_dict(unloaded)
-        if bookmark.get("loader") is not None:
+        if position.get("loader") is not None:
             self._unloaded = self._data.state_dict() if self._is_told_its_epoch else None
-            self._source.load_state_dict(from_plain(bookmark["loader"]))
+            self._source.load_state_dict(from_plain(position["loader"]))
         batches: Iterator[Any] = iter(self._source)
         return batches
 
@@ -65,11 +65,11 @@ class OwnState:
         return batch
 
     def mark(self) -> tuple[Any, dict[int, bytes]]:
-        """The place after the latest batch that was read."""
+        """The position after the latest batch that was read."""
         return self._source.state_dict(), dict(self._of_workers)
 
     @staticmethod
-    def bookmark(mark: tuple[Any, dict[int, bytes]]) -> dict[str, Any]:
+    def position(mark: tuple[Any, dict[int, bytes]]) -> dict[str, Any]:
         state, of_workers = mark
         with suppress(NotPlainError):  # Then only weights_only=False opens the checkpoint.
             state = to_plain(state)
@@ -78,7 +78,7 @@ class OwnState:
     # Between epochs
 
     def carried_over(self) -> Any:
-        """What the next epoch depends on, such as the place in an endless stream."""
+        """What the next epoch depends on, such as the position in an endless stream."""
         with suppress(NotPlainError):
             return None if self._data is None or self._is_told_its_epoch else to_plain(self._data.state_dict())
         return None

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchere.batches.nesting import map_tensors
 from torchere.data.loader_traits import LoaderTraits
-from torchere.data.nesting import map_tensors
 
 
 def is_ordinary(value: Any) -> bool:

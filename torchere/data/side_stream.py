@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchere.batches.nesting import map_movables, move_to_device
 from torchere.data.loader_traits import LoaderTraits
-from torchere.data.nesting import map_movables, move_to_device
 from torchere.data.pinning import is_ordinary, pin, pinned_copy
 from torchere.data.transfer import Transfer
 

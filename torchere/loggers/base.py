@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from torchere.data.dealing import Ranks
+from torchere.data.sampler_sharding import Ranks
 
 
 class Logger(ABC):

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from torchere.data.dealing import Ranks
-from torchere.data.nesting import move_to_device
+from torchere.batches.nesting import move_to_device
+from torchere.data.sampler_sharding import Ranks
 from torchere.errors import ConfigurationError
 from torchere.loggers.versioned import VersionedLogger, readable
 from torchere.plugins.io.base import Location

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from torchere.data.dealing import Ranks
+from torchere.data.sampler_sharding import Ranks
 from torchere.loggers.base import Logger
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
@@ -63,7 +63,7 @@ class VersionedLogger(Logger):
         return rank_zero_only.rank == 0 if self._writes is None else self._writes
 
     def open(self, ranks: Ranks) -> None:
-        self._writes = ranks.global_rank == 0
+        self._writes = ranks.is_global_zero
         if self._writes:
             self.claim_folder()
         self.settle(ranks.broadcast(self.version if self._writes else 0))

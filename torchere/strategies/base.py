@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.data.nesting import move_to_device
+from torchere.batches.nesting import move_to_device
+from torchere.distributed import mesh, metric_sync
 from torchere.errors import ConfigurationError
+from torchere.internals import tensors
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO, TorchCheckpointIO, mapped, shards
 from torchere.registry import Registry
-from torchere.strategies import metric_sync
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
@@ -45,7 +46,7 @@ class Step:
 
 
 class TrainingTypePlugin(ABC):
-    """Owns ranks, the wrapping of model and optimizers, gradient synchronisation and collectives.
+    """Owns ranks, the wrapping of model and optimizers, every operation on gradients, and collectives.
 
     It knows nothing of precision or of the Trainer.
     """
@@ -75,6 +76,12 @@ class TrainingTypePlugin(ABC):
         self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
         self.given_plugins: list[Any] = [checkpoint_io] if checkpoint_io else []
         """What the constructor was given, which ``Trainer(plugins=...)`` must not contradict."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """``ragged_round`` is an older name of ``uneven_round``. A subclass may override, and call, either."""
+        super().__init_subclass__(**kwargs)
+        if method := vars(cls).get("uneven_round") or vars(cls).get("ragged_round"):
+            cls.uneven_round = cls.ragged_round = method  # type: ignore[method-assign]
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
@@ -126,8 +133,23 @@ class TrainingTypePlugin(ABC):
         return self.global_rank == 0
 
     @property
+    def data_parallel_size(self) -> int:
+        """How many different batches the ranks train on at once. Below ``world_size`` if several ranks share each."""
+        return self.world_size
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """Which of those batches is this rank's. Ranks with the same one get the same data and random numbers."""
+        return self.global_rank
+
+    @property
+    def data_parallel_group(self) -> Any:
+        """The process group of this rank and one rank for each other batch. As in torch, None is the whole world."""
+        return None
+
+    @property
     def needs_every_rank_to_step(self) -> bool:
-        """Whether a forward pass is a collective. A rank without a batch then borrows one, which counts for nothing."""
+        """Whether a forward pass is a collective. A rank without a batch then runs a dummy batch of weight 0."""
         return False
 
     def needs_sync_batchnorm(self) -> bool:
@@ -164,7 +186,7 @@ class TrainingTypePlugin(ABC):
 
     def connect(self, module: nn.Module) -> None:
         self.module = self.model = module
-        metric_sync.install(module, self.world_size)
+        metric_sync.install(module, self.gather_data_parallel)
 
     def model_to_device(self) -> None:
         self.module.to(self.root_device)
@@ -186,22 +208,41 @@ class TrainingTypePlugin(ABC):
         output = step.call(*args)
         return step.end(output) if step.end else output
 
+    def zero_grad(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        optimizer.zero_grad(*args, **kwargs)
+
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
         """Add to this rank's gradients. More will follow before the update. ``loss`` is None if it has nothing."""
         if loss is not None:
             backward(loss)
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
-        """The last backward pass of an update: leave the mean of the ranks' gradients, and ``agree`` on ``votes``.
+        """The last backward pass of an update: leave the mean of the data-parallel ranks' gradients.
 
-        Every rank calls this, with None for ``loss`` if it has nothing to add.
+        Every rank calls this, with None for ``loss`` if it has nothing to add. ``votes`` are a few control values,
+        such as the loss weight and stop requests. Return their sums over all ranks, as ``agree`` does.
         """
         if loss is not None:
             backward(loss)
         return self.agree(votes)
 
+    def gradient_holder(self, optimizer: Optimizer) -> Optimizer:
+        """An optimizer whose parameters have this one's gradients as their ``grad``: the same object every time.
+
+        Override it if gradients are kept elsewhere, as in a flat buffer. Loss scaling works on the holder, and the
+        methods below get its parameters. It is never stepped.
+        """
+        return optimizer
+
     def agree_on_overflow(self, parameters: Iterable[Tensor]) -> None:
         """If any rank has a non-finite gradient, give every rank one. Ranks that share all gradients agree already."""
+
+    def scale_gradients(self, optimizer: Optimizer, gradients: list[Tensor], factor: float) -> None:
+        tensors.multiply_all(gradients, factor)
+
+    def clip_grad_value(self, optimizer: Optimizer, parameters: Iterable[Tensor], limit: float) -> None:
+        if with_gradients := [parameter for parameter in parameters if parameter.grad is not None]:
+            nn.utils.clip_grad_value_(with_gradients, limit)
 
     def clip_grad_norm(self, optimizer: Optimizer, parameters: Iterable[Tensor], max_norm: float) -> None:
         """Clip by the norm of the whole gradient, wherever its parts live."""
@@ -209,6 +250,22 @@ class TrainingTypePlugin(ABC):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         return optimizer.step(**kwargs) if closure is None else optimizer.step(closure=closure, **kwargs)
+
+    # Gradients outside an update
+
+    def named_gradients(self) -> dict[str, Tensor]:
+        """Those that this rank holds, by their parameter's name. They are not copies."""
+        return {name: p.grad for name, p in self.module.named_parameters() if p.grad is not None}
+
+    def load_gradients(self, gradients: dict[str, Tensor]) -> None:
+        """Replace the gradients of the parameters with these names."""
+        for name, parameter in self.module.named_parameters():
+            if name in gradients:
+                parameter.grad = gradients[name].to(parameter)
+
+    def release_gradients(self) -> None:
+        """Free their memory. No later step needs them."""
+        self.module.zero_grad()
 
     # Collectives: all ranks call each of these together
 
@@ -233,8 +290,19 @@ class TrainingTypePlugin(ABC):
         """Every rank's object, in rank order. ``purpose`` names the call if the ranks are out of step."""
         return [obj]
 
+    def sum_data_parallel(self, numbers: Sequence[float]) -> Sequence[float]:
+        """Like ``agree``, but ranks that share a batch, and so pass the same numbers, count as one."""
+        ranks_per_batch = self.world_size // self.data_parallel_size
+        return [total / ranks_per_batch for total in self.agree(numbers)]
+
+    def gather_data_parallel(self, obj: T, purpose: str = "gather_data_parallel") -> list[T]:
+        """One object for each ``data_parallel_rank``, in that order. Of ranks that share one, the first's is taken."""
+        if self.data_parallel_size == self.world_size:
+            return self.gather_objects(obj, purpose)
+        return mesh.one_for_each_batch(self.gather_objects((self.data_parallel_rank, obj), purpose))
+
     def gather_on_rank_zero(self, obj: T) -> list[T] | None:
-        """The same, for large objects that only rank 0 needs. The others get None."""
+        """Like ``gather_objects``, for large objects that only rank 0 needs. The others get None."""
         return [obj]
 
     def broadcast(self, obj: T, src: int = 0) -> T:
@@ -247,14 +315,23 @@ class TrainingTypePlugin(ABC):
         """Run ``task``, then wait for all ranks to finish theirs, however long that takes."""
         task()
 
-    def ragged_round(self) -> AbstractContextManager[None]:
+    def uneven_round(self) -> AbstractContextManager[None]:
         """Entered around the user's code while other ranks have no batch, and so could not join a collective."""
         return nullcontext()
+
+    ragged_round = uneven_round
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
         """Give every rank the buffers of rank ``src``, and its parameters too if asked."""
 
     # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's own state, such as a compressor's residuals, as tensors and plain values."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Called after ``wrap``, with tensors on the host. If the number of ranks has changed, all get rank 0's."""
 
     def module_state(self) -> dict[str, Any]:
         """The whole, plain module's ``state_dict``. All ranks call this; rank 0's result is saved."""

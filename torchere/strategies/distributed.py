@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchere.data.nesting import map_tensors, tensors_in
+from torchere.batches.nesting import map_tensors, tensors_in
 from torchere.devices import make_current
+from torchere.distributed import collective_log, collectives, process_group
 from torchere.errors import ConfigurationError, RankError
 from torchere.plugins.environments import (
     ClusterEnvironment,
@@ -22,7 +23,6 @@ from torchere.plugins.environments import (
     detect_environment,
 )
 from torchere.plugins.io import CheckpointIO
-from torchere.strategies import collectives, process_group, trail
 from torchere.strategies.base import Backward
 from torchere.strategies.launchers import (
     Launcher,
@@ -36,7 +36,7 @@ from torchere.strategies.parallel import ParallelStrategy
 
 T = TypeVar("T")
 
-RAGGED_COLLECTIVE = (
+UNEVEN_COLLECTIVE = (
     "A collective was called for a batch, but in this round some ranks have no batch and cannot join it. "
     "Pass drop_last=True to the DataLoader, or gather at the end of the epoch instead."
 )
@@ -186,11 +186,11 @@ class DistributedStrategy(ParallelStrategy):
     def wait_for(self, task: Callable[[], None]) -> None:
         group = process_group.patient_group()
         task()
-        trail.note("the end of prepare_data")
+        collective_log.note("the end of prepare_data")
         dist.barrier(group)
 
-    def ragged_round(self) -> AbstractContextManager[None]:
-        return collectives.refused(RAGGED_COLLECTIVE)
+    def uneven_round(self) -> AbstractContextManager[None]:
+        return collectives.refused(UNEVEN_COLLECTIVE)
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
         collectives.copy_from(src, chain(self.module.parameters() if parameters else (), self.shared_buffers()))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchere.data.nesting import move_to_device
+from torchere.batches.nesting import move_to_device
 from torchere.plugins.io import mapped
 from torchere.strategies.base import SHARDED_BY
 from torchere.strategies.distributed import DistributedStrategy

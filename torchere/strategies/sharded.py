@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchere.distributed import collectives, process_group
+from torchere.distributed.agreement import agree_and_compare
+from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError
-from torchere.strategies import collectives, process_group
 from torchere.strategies.base import Backward
-from torchere.strategies.graphs import agree_and_compare, leaves_of
 from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
 
 _GRADIENTS_UNDER_WAY = 6
@@ -54,11 +55,11 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
         self._own = {parameter for group in sharded.optim.param_groups for parameter in group["params"]}
         for parameter in self._parameters:
             vars(parameter)[GRADIENT_IS_WITH_OWNER] = True
-        gate = nn.Identity()  # As in ddp, only the loss passes through the wrapper.
-        gate.module = self.module
+        passthrough = nn.Identity()  # As in ddp, only the loss passes through the wrapper.
+        passthrough.module = self.module
         # With buckets, optimizer.zero_grad() would cut the gradients loose from them, and train silently wrong.
         self.model = self._wrapper = ShardedDataParallel(
-            gate, sharded, broadcast_buffers=False, sync_models_at_startup=False, reduce_buffer_size=0
+            passthrough, sharded, broadcast_buffers=False, sync_models_at_startup=False, reduce_buffer_size=0
         )
         self._wrapper._try_consume_work_handle = self._wait_for_earlier_gradients
         self._wrapper.refresh_trainable()  # It copies all weights, which in the first step would be held twice.

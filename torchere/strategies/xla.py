@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.data.nesting import map_tensors, move_to_device
+from torchere.batches.nesting import map_tensors, move_to_device
 from torchere.errors import ConfigurationError
 from torchere.plugins.io import CheckpointIO
+from torchere.plugins.io.tied_weights import converted_state
 from torchere.strategies.base import Backward, Step
 from torchere.strategies.parallel import ParallelStrategy
-from torchere.strategies.tied_weights import converted_state
 
 
 class XLAStrategy(ParallelStrategy):

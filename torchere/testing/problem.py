@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from torchere.module import Module
 
-SAMPLES = 47  # A prime, so that the last batch, round and window are all ragged.
+SAMPLES = 47  # A prime, so that the last batch, the last round and the last update are all short.
 LOSS_FACTOR = 1 / 32  # So that no step overflows at a loss scaler's first scale.
 
 

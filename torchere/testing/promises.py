@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
+from torchere.batches.nesting import is_sharded
 from torchere.callbacks import Callback, ModelCheckpoint
-from torchere.data.nesting import is_sharded
 from torchere.errors import ConfigurationError
 from torchere.matmul_precision import matmul_settings
 from torchere.module import Module

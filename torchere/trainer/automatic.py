@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchere.data.feeds import NO_BATCH
-from torchere.data.step_output import loss_weight, training_loss
+from torchere.batches.step_output import loss_weight, training_loss
+from torchere.data.distributed_loader import NO_BATCH
 from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchere.data.feeds import NO_BATCH, Feed
+from torchere.data.distributed_loader import NO_BATCH, DistributedLoader
 from torchere.data.limits import empty_error
-from torchere.data.metric_objects import metric_states, set_metric_states
 from torchere.hooks import overrides
+from torchere.metric_objects import metric_states, set_metric_states
 from torchere.module import Module
 from torchere.trainer.interruption import BeforeValidation
 from torchere.trainer.metrics import Row
@@ -123,7 +123,7 @@ def run_batches(
     run: Run,
     stage: Stage,
     after_round: Callable[[int], None] | None = None,
-    on_output: Callable[[Any, Feed, int, int], None] | None = None,
+    on_output: Callable[[Any, DistributedLoader, int, int], None] | None = None,
     limit: int = -1,
 ) -> None:
     """Run the stage's step on each loader in turn. Ranks do not wait for each other between rounds."""
@@ -132,7 +132,7 @@ def run_batches(
     run_step = run.trainer.profiler.timed(stage.step, run.trainer.accelerator.run_step)
     all_must_step = run.trainer.strategy.needs_every_rank_to_step
 
-    def run_batch(feed: Feed, loader_index: int, batch: Any, size: int | None, index: int) -> None:
+    def run_batch(feed: DistributedLoader, loader_index: int, batch: Any, size: int | None, index: int) -> None:
         which = (loader_index,) if len(feeds) > 1 else ()
         if run.after_transfer:
             batch = run.after_transfer(batch, loader_index)

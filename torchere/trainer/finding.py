@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from torchere.batches.nesting import map_tensors
 from torchere.checkpoint_format import check_format
-from torchere.data.nesting import map_tensors
 from torchere.errors import CheckpointError
 from torchere.hyperparameters import HyperparametersMixin, identity_of, storable
 from torchere.large_values import abridged

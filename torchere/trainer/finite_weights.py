@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from torchere.data.nesting import local_part
+from torchere.batches.nesting import local_part
 
 _PIECE = 2**20
 """How many elements are tested at a time, where the test needs temporary tensors of that size."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from torchere.data.nesting import move_to_device
+from torchere.batches.nesting import move_to_device
 from torchere.devices import has_streams
 from torchere.errors import RankError
 from torchere.loggers.versioned import VersionedLogger

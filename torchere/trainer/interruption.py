@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchere.data.metric_objects import metric_states, set_metric_states
-from torchere.data.nesting import local_part
+from torchere.batches.nesting import local_part
+from torchere.metric_objects import metric_states, set_metric_states
 from torchere.trainer.random_state import random_state, set_random_state
 from torchere.trainer.state import VALIDATE
 from torchere.trainer.user_state import list_lengths

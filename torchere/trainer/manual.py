@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchere.data.feeds import NO_BATCH
+from torchere.data.distributed_loader import NO_BATCH
+from torchere.distributed.agreement import agree_and_compare
 from torchere.errors import RankError
-from torchere.strategies.graphs import agree_and_compare
 from torchere.trainer.ragged import RaggedRound, leaving_no_trace
 from torchere.trainer.updates import Updates
 
@@ -78,7 +78,7 @@ class ManualUpdates(Updates):
         self._weight = weight
         with self._guard:
             if self._ragged:
-                self._guard.enter_context(self.strategy.ragged_round())
+                self._guard.enter_context(self.strategy.uneven_round())
             return self.run_step(self.step, (batch, index)[: self.arity])
 
     @contextmanager
@@ -88,7 +88,7 @@ class ManualUpdates(Updates):
         with self.precision.outside_forward():
             yield
         if self._ragged:
-            self._guard.enter_context(self.strategy.ragged_round())
+            self._guard.enter_context(self.strategy.uneven_round())
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         with self._on_all_ranks():

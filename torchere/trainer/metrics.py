@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchere.data.metric_objects import SharedMetric, is_metric
-from torchere.data.nesting import map_tensors, tensors_in
-from torchere.data.splitting import Share, current_share
+from torchere.batches.nesting import map_tensors, tensors_in
+from torchere.batches.splitting import Share, current_share
 from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
+from torchere.metric_objects import SharedMetric, is_metric
 from torchere.trainer.ledger import Total, combine, merge, reduction_name
 
 if TYPE_CHECKING:

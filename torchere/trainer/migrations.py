@@ -8,11 +8,11 @@ from typing import Any
 import numpy
 import torch
 
-from torchere.data.feeds import Feed
+from torchere.data.distributed_loader import DistributedLoader
 from torchere.data.loaders import samplers_of
 
 
-def generators_by_path(states: list[Any], feeds: Sequence[Feed]) -> list[dict[str, Any]]:
+def generators_by_path(states: list[Any], feeds: Sequence[DistributedLoader]) -> list[dict[str, Any]]:
     """For each feed. The positions are those in which the search of format 2 came upon the generators."""
     shuffling = [(index, generator) for index, feed in enumerate(feeds) for generator in _shuffling(feed.loader)]
     others = [(index, generator) for index, feed in enumerate(feeds) for generator in _others(feed.loader)]
@@ -49,7 +49,7 @@ def _search(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
                 yield from _search(part, depth - 1, seen)
 
 
-def samplers_by_path(states: list[tuple[str, dict[str, Any]]], feed: Feed) -> dict[str, Any]:
+def samplers_by_path(states: list[tuple[str, dict[str, Any]]], feed: DistributedLoader) -> dict[str, Any]:
     """Format 2 has the class name and the changed attributes of some of the loader's samplers, outermost first."""
     paths = {id(watched.target): path for path, watched in feed.parts.objects.items()}
     samplers, by_path = iter(samplers_of(feed.loader)), {}

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from torchere.data.feeds import Feed
-from torchere.data.metric_objects import metric_states, set_metric_states
+from torchere.data.distributed_loader import DistributedLoader
 from torchere.errors import warn
 from torchere.hooks import overrides
+from torchere.metric_objects import metric_states, set_metric_states
 from torchere.module import Module
 from torchere.plain_values import size_of
 from torchere.seed import branch_off
@@ -233,7 +233,7 @@ class Places:
         for feed in self._run.feeds[TRAIN] if len(self._saved) == self._trainer.world_size else ():
             feed.carry_over(saved.get("carried_over"))
 
-    def begin_epoch(self) -> Feed:
+    def begin_epoch(self) -> DistributedLoader:
         """Set the random state that this epoch's order is drawn from, and return the feed to draw it with."""
         trainer, progress = self._trainer, self._trainer.progress
         self._switches_at_start = self._switches_at_start or switches_of(self._run.module)
@@ -253,7 +253,7 @@ class Places:
             if progress.phase == Phase.START:
                 self._take_up_state()
                 self._saved = []
-        if not self._has_branched and self._run.feeds[TRAIN][0].dealt and trainer.global_rank:
+        if not self._has_branched and self._run.feeds[TRAIN][0].is_sharded and trainer.global_rank:
             branch_off(trainer.global_rank)  # Or all ranks would draw the same dropout masks and noise.
         self._has_branched = True
         self._at_epoch_start, self._lists_at_epoch_start = random_state(self._run), list_lengths(self._run.module)
@@ -277,7 +277,7 @@ class Places:
             if name in record.get("gradients", ()):
                 parameter.grad = record["gradients"][name].to(parameter)
 
-    def return_to_saved(self, feed: Feed, validate_if_due: Callable[[], None]) -> None:
+    def return_to_saved(self, feed: DistributedLoader, validate_if_due: Callable[[], None]) -> None:
         """Go to the place within an epoch, after that epoch's start hook has run again."""
         trainer, progress, mine = self._trainer, self._trainer.progress, self._mine
         is_new_rank = trainer.global_rank >= len(self._saved)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchere.batches.nesting import map_tensors, move_to_device
 from torchere.callbacks import BasePredictionWriter
-from torchere.data.feeds import Feed
-from torchere.data.nesting import map_tensors, move_to_device
+from torchere.data.distributed_loader import DistributedLoader
 from torchere.trainer.evaluation import evaluating, run_batches
 from torchere.trainer.state import PREDICT
 
@@ -34,7 +34,7 @@ def predict(run: Run, returns: bool, gathers: bool) -> list[Any] | None:
     keeps = returns or any("epoch" in writer.write_interval for writer in writers)
     mine = trainer.predictions = Predictions([[] for _ in feeds], [[] for _ in feeds])
 
-    def keep(output: Any, feed: Feed, loader_index: int, batch_index: int) -> None:
+    def keep(output: Any, feed: DistributedLoader, loader_index: int, batch_index: int) -> None:
         mine.latest_indices = feed.indices
         if keeps:
             mine.outputs[loader_index].append(move_to_device(output, torch.device("cpu")))

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchere.data.feeds import NO_BATCH
-from torchere.data.metric_objects import metric_states, set_metric_states
-from torchere.data.nesting import map_tensors, move_to_device
+from torchere.batches.nesting import map_tensors, move_to_device
+from torchere.data.distributed_loader import NO_BATCH
+from torchere.metric_objects import metric_states, set_metric_states
 from torchere.trainer.user_state import attributes_of, keeping_attributes, schedule_of, set_schedule
 
 if TYPE_CHECKING:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from torchere.batches.nesting import is_sharded, local_part, map_tensors, tensors_in
 from torchere.callbacks import (
     Callback,
     EarlyStopping,
@@ -25,7 +26,6 @@ from torchere.callbacks import (
     WeightAveraging,
 )
 from torchere.checkpoint_format import load_weights, with_plain_keys
-from torchere.data.nesting import is_sharded, local_part, map_tensors, tensors_in
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.user_state import attributes_of, keeping_attributes, schedule_of, set_schedule

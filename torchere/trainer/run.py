@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from torchere.data.feeds import Feed, open_feed
-from torchere.data.metric_objects import drop_graphs
+from torchere.data.distributed_loader import DistributedLoader, distribute
 from torchere.datamodule import DataModule
+from torchere.distributed import metric_sync
 from torchere.errors import ConfigurationError, Preempted, RankError
+from torchere.metric_objects import drop_graphs
 from torchere.module import Module
 from torchere.plugins.io import mapped
 from torchere.plugins.io.base import Location
-from torchere.strategies import Step, metric_sync
+from torchere.strategies import Step
 from torchere.trainer import arguments, checkpoints, optimizers
 from torchere.trainer.compiling import Compiler, compiled
 from torchere.trainer.evaluation import evaluate
@@ -67,7 +68,7 @@ class Run:
         self.datamodule: DataModule | None = call.sources.datamodule
         self.hooks = Hooks(trainer, call.module)
         self.preemption = Preemption(trainer)
-        self.feeds: dict[Stage, list[Feed]] = {}
+        self.feeds: dict[Stage, list[DistributedLoader]] = {}
         self.loop: TrainingLoop | None = None
         self.after_transfer = call.sources.hook("on_after_batch_transfer")
         self.is_alone = False
@@ -110,7 +111,7 @@ class Run:
         trainer, call = self.trainer, self.call
         prepare(self)
         for held in modules_of(trainer.callbacks):
-            metric_sync.install(held, trainer.world_size)
+            metric_sync.install(held, trainer.strategy.gather_data_parallel)
             cleanup.callback(metric_sync.remove, held)
         self.identity = identity(self)
         checkpoint = find_checkpoint(self)
@@ -192,7 +193,7 @@ class Run:
         self._close_feeds(stage)
         sources, trainer = self.call.sources, self.trainer
         self.feeds[stage] = [
-            open_feed(loader, settings, trainer.strategy) for loader, settings in sources.open(stage, trainer)
+            distribute(loader, settings, trainer.strategy) for loader, settings in sources.open(stage, trainer)
         ]
         if self.feeds[stage]:
             self.resolve_step(stage)  # A signature that does not fit should fail now, not after an epoch.
@@ -263,7 +264,7 @@ class Run:
     def _call_alone(self, function: Callable[..., T], *args: Any) -> T:
         self.is_alone = True
         try:
-            with self.trainer.strategy.ragged_round():
+            with self.trainer.strategy.uneven_round():
                 return function(*args)
         finally:
             self.is_alone = False

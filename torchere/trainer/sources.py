@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from torchere.data.combined import CombinedLoader
-from torchere.data.feeds import FeedSettings
+from torchere.data.distributed_loader import LoaderSettings
 from torchere.data.loaders import unshuffled
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, warn
@@ -59,7 +59,7 @@ class Sources:
     def forget(self) -> None:
         self._made.clear()
 
-    def open(self, stage: Stage, trainer: Trainer) -> list[tuple[Any, FeedSettings]]:
+    def open(self, stage: Stage, trainer: Trainer) -> list[tuple[Any, LoaderSettings]]:
         """Each loader of the stage, with how to read it."""
         limit = getattr(trainer, f"limit_{stage.short}_batches")
         if not limit or stage in self.unused or not self.has(stage):
@@ -76,11 +76,11 @@ class Sources:
         return [
             (
                 loader,
-                FeedSettings(
+                LoaderSettings(
                     name=f"{stage.short} loader" + (f" {index}" if len(loaders) > 1 else ""),
                     limit=limit,
                     training=stage == TRAIN,
-                    deal=trainer.use_distributed_sampler,
+                    may_shard=trainer.use_distributed_sampler,
                     device=trainer.strategy.batch_device,
                     transfer=transfer_for(trainer.accelerator, before_hook, transfer_hook, index),
                     prefetch_batches=_batches_ahead(trainer, loader),

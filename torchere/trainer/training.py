@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from torchere.data.feeds import NO_BATCH, Feed
+from torchere.data.distributed_loader import NO_BATCH, DistributedLoader
 from torchere.data.limits import empty_error
 from torchere.errors import ConfigurationError, warn
 from torchere.trainer.automatic import AutomaticUpdates
@@ -121,7 +121,7 @@ class TrainingLoop:
         self.metrics.write_epoch(max(self.progress.updates - 1, 0))
         self.metrics.reset_metric_objects()
 
-    def _rounds(self, feed: Feed) -> bool:
+    def _rounds(self, feed: DistributedLoader) -> bool:
         """Train until the data ends, which returns True, or until it is time to stop."""
         trainer, progress, updates = self.trainer, self.progress, self.updates
         interval = rounds_between_validations(self.run)
@@ -247,7 +247,7 @@ class TrainingLoop:
         self.trainer.state.stage = TRAIN.name
         self._agree()
 
-    def _tell_if_waiting(self, feed: Feed) -> None:
+    def _tell_if_waiting(self, feed: DistributedLoader) -> None:
         waited, elapsed = feed.fetcher.seconds_waited, time.perf_counter() - self._began
         if waited > max(1.0, elapsed / 5) and not self._told_of_waiting and self.trainer.is_global_zero:
             self._told_of_waiting = True

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from torchere.batches.nesting import map_tensors, move_to_device, tensors_in
 from torchere.checkpoint_format import with_plain_keys
-from torchere.data.nesting import map_tensors, move_to_device, tensors_in
 from torchere.plain_values import NotPlainError, from_plain, to_plain
 
 if TYPE_CHECKING:

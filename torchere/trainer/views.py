@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
-from torchere.data.feeds import estimate_rounds
+from torchere.data.distributed_loader import estimate_rounds
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError
 from torchere.loggers import Logger

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from torchere.data.nesting import map_tensors, move_to_device
-from torchere.strategies import process_group
+from torchere.batches.nesting import map_tensors, move_to_device
+from torchere.distributed import process_group
 from torchere.strategies.sharded import GRADIENT_IS_WITH_OWNER
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchere.data.nesting import tensors_in
+from torchere.batches.nesting import tensors_in
 from torchere.plugins.io.base import CheckpointIO, Location
 from torchere.plugins.io.torch_io import TorchCheckpointIO
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.data.nesting import tensors_in
+from torchere.batches.nesting import tensors_in
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchere.data.nesting import is_sharded, leaves, map_tensors
+from torchere.batches.nesting import is_sharded, leaves, map_tensors
 from torchere.errors import CheckpointError
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system, sync

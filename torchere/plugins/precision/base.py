@@ -45,6 +45,9 @@ class PrecisionPlugin:
         """Meet the placed module and its optimizers, before they are wrapped. Return the optimizers to use."""
         return optimizers
 
+    def track_gradients(self, optimizers: list[Optimizer]) -> None:
+        """Meet the optimizers again, as the training type has wrapped them and as all later calls will pass them."""
+
     def convert_input(self, batch: Any) -> Any:
         return batch
 

@@ -78,7 +78,6 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
                 'precision="16-mixed" trains float32 weights, but this model has float16 ones. '
                 'Call model.float() first, or use precision="16-true".'
             )
-        self._optimizers = optimizers
         if optimizers and (scaler := self.scaler):
             # The scale goes beside the gradients, which offloading puts on the host. From the device, the scaler would
             # copy it there without waiting, and use it before it has arrived.
@@ -87,6 +86,9 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
             _drop_tensors(scaler)
             self._scale(scaler)
         return optimizers
+
+    def track_gradients(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
 
     def _scale(self, scaler: GradScaler) -> Tensor:
         """A copy of the loss scale. ``get_scale()`` would wait for the device."""

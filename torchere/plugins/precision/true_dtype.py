@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchere.data.nesting import map_tensors
+from torchere.batches.nesting import map_tensors
 from torchere.errors import ConfigurationError
 from torchere.plugins.precision.base import PrecisionPlugin
 from torchere.registry import Registry

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from torchere.distributed import collective_log, process_group
 from torchere.errors import Preempted, hide_if_uncaught
 from torchere.plugins.environments.local import PARENT_PID
-from torchere.strategies import process_group, trail
 
 POLL = 0.2
 GRACE = 2.0
@@ -88,7 +88,7 @@ def note_failure(error: BaseException) -> None:
 
 @contextmanager
 def _watched(store: Any, has_parent: bool) -> Iterator[None]:
-    trail.restart()
+    collective_log.restart()
     finished = threading.Event()
     # On a connection of its own, which is never busy waiting for a key.
     watch = partial(_watch, store.clone(), dist.get_rank(), dist.get_world_size(), finished, has_parent)
@@ -103,15 +103,15 @@ def _watched(store: Any, has_parent: bool) -> Iterator[None]:
 
 
 def _watch(store: Any, rank: int, world_size: int, finished: threading.Event, has_parent: bool) -> None:
-    trails = trail.Comparison(store, rank, world_size)
+    watchdog = collective_log.Watchdog(store, rank, world_size)
     try:
         while not store.check(["alarm"]):
             if finished.wait(POLL):
                 return
             while _being_handled:
                 store.set("cause", _being_handled.pop())
-            if parting := trails.find_parting():  # After a failure, that is only the consequence.
-                _raise_alarm(store, store.get("cause").decode() if store.check(["cause"]) else parting)
+            if mismatch := watchdog.find_mismatch():  # After a failure, that is only the consequence.
+                _raise_alarm(store, store.get("cause").decode() if store.check(["cause"]) else mismatch)
     except RuntimeError:  # The store went with rank 0, which under a parent may just have finished first.
         if has_parent:
             return

@@ -17,12 +17,12 @@ import torch
 
 from torchere.data.forking import CheckedProcess
 from torchere.devices import is_started
+from torchere.distributed import process_group
 from torchere.errors import ConfigurationError, Preempted, RankError
 from torchere.matmul_precision import matmul_settings, set_matmul_settings
 from torchere.plugins.environments import LocalEnvironment
 from torchere.plugins.environments.slurm import can_requeue
 from torchere.seed import host_random_state, set_host_random_state
-from torchere.strategies import process_group
 from torchere.strategies.launchers import failures
 from torchere.strategies.launchers.base import Launcher, is_interactive
 from torchere.strategies.launchers.reports import first_failure, write_failure

@@ -6,9 +6,9 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
+from torchere.distributed.process_group import is_lost_contact
 from torchere.errors import RankError
 from torchere.strategies.launchers.base import describe_exit
-from torchere.strategies.process_group import is_lost_contact
 
 
 def write_failure(folder: Path, rank: int, error: BaseException) -> None:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torchere.distributed import process_group
 from torchere.errors import ConfigurationError, Preempted
 from torchere.plugins.environments import LocalEnvironment
-from torchere.strategies import process_group
 from torchere.strategies.launchers.base import Launcher, describe_exit, is_interactive
 from torchere.strategies.launchers.failures import GRACE, POLL, exit_now, follow_parent
 

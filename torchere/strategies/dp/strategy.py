@@ -1,4 +1,4 @@
-"""Data parallelism in one process."""
+"""Splitting each batch among replicas of the module, and joining their outputs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchere.data.nesting import map_tensors, move_to_device
-from torchere.data.splitting import Share, current_share, join, split
-from torchere.data.step_output import loss_weight
+from torchere.batches.nesting import map_tensors, move_to_device
+from torchere.batches.splitting import Share, current_share, join, split
+from torchere.batches.step_output import loss_weight
 from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
 from torchere.plugins.io import CheckpointIO
 from torchere.strategies.base import Step
+from torchere.strategies.dp.replicas import replicate
 from torchere.strategies.parallel import ParallelStrategy
-from torchere.strategies.replicas import replicate
 
 
 class DataParallelStrategy(ParallelStrategy):

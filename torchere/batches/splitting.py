@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchere.data.nesting import children, leaves, rebuild, tensors_in
+from torchere.batches.nesting import children, leaves, rebuild, tensors_in
 from torchere.errors import ConfigurationError
 
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from torchere.strategies.graphs import leaves_of
+from torchere.distributed.autograd_graph import leaves_of
 
-_VOTES = 4
+_MAX_VOTES = 4
 
 
-class LossGate(nn.Module):
+class LossWrapper(nn.Module):
     """Owns the user's module, so that DDP averages its gradients, but passes only a loss through.
 
-    It adds one small parameter whose gradient is a rank's votes. They ride in DDP's buckets and come back
-    averaged, which saves an all-reduce in every update.
+    It adds one small parameter whose gradient holds the ``votes`` of ``synchronize``: the loss weight and the stop
+    requests. DDP averages them with the other gradients, which saves an all-reduce in every update.
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
@@ -22,7 +22,7 @@ class LossGate(nn.Module):
         # Sharing the weights' dtype keeps it in their bucket, but half precision would round the votes.
         is_double = any(parameter.dtype is torch.float64 for parameter in module.parameters())
         self.votes = nn.Parameter(
-            torch.zeros(_VOTES, dtype=torch.float64 if is_double else torch.float32, device=device)
+            torch.zeros(_MAX_VOTES, dtype=torch.float64 if is_double else torch.float32, device=device)
         )
         self.module = module
         ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
@@ -38,9 +38,9 @@ class LossGate(nn.Module):
 
     def carry(self, votes: Sequence[float]) -> bool:
         """Send ``votes`` with the next gradients, if they fit."""
-        if len(votes) <= _VOTES:
-            self.votes.grad = self.votes.new_tensor([*votes, *[0] * (_VOTES - len(votes))])
-        return len(votes) <= _VOTES
+        if len(votes) <= _MAX_VOTES:
+            self.votes.grad = self.votes.new_tensor([*votes, *[0] * (_MAX_VOTES - len(votes))])
+        return len(votes) <= _MAX_VOTES
 
     def sums(self, world_size: int) -> list[float]:
         assert self.votes.grad is not None

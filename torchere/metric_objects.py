@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchere.data.nesting import map_tensors
+from torchere.batches.nesting import map_tensors
 
 
 def is_metric(value: Any) -> bool:

@@ -11,19 +11,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint as recomputing
 
-from torchere.data.nesting import is_sharded, map_tensors
+from torchere.batches.nesting import is_sharded, map_tensors
 from torchere.devices import has_streams
+from torchere.distributed import collective_log, collectives, process_group
+from torchere.distributed.agreement import agree_and_compare
+from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError, RankError
 from torchere.plugins.io import mapped, shards
+from torchere.plugins.io.tied_weights import converted_state
 from torchere.registry import Registry
-from torchere.strategies import collectives, process_group, trail
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step
-from torchere.strategies.distributed import RAGGED_COLLECTIVE, DistributedStrategy
-from torchere.strategies.fsdp_precision import autocast_dtype, left_in_float32, policy_for
-from torchere.strategies.fsdp_root import LEFT_TO_ROOT, Root
-from torchere.strategies.fsdp_units import Policy, chosen_by, units_of
-from torchere.strategies.graphs import agree_and_compare, leaves_of
-from torchere.strategies.tied_weights import converted_state
+from torchere.strategies.distributed import UNEVEN_COLLECTIVE, DistributedStrategy
+from torchere.strategies.fsdp.mixed_precision import autocast_dtype, left_in_float32, policy_for
+from torchere.strategies.fsdp.root import LEFT_TO_ROOT, Root
+from torchere.strategies.fsdp.units import Policy, chosen_by, units_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -148,8 +149,8 @@ class FSDPStrategy(DistributedStrategy):
             self._root.reshard()
         return output
 
-    def ragged_round(self) -> AbstractContextManager[None]:
-        return collectives.refused(RAGGED_COLLECTIVE, except_on=self._mesh.get_group())
+    def uneven_round(self) -> AbstractContextManager[None]:
+        return collectives.refused(UNEVEN_COLLECTIVE, except_on=self._mesh.get_group())
 
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
         """Gradients are shared out after every backward pass: keeping them until the last would take them whole."""
@@ -157,7 +158,9 @@ class FSDPStrategy(DistributedStrategy):
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
         shapes = [] if loss is None else [leaf.shape for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
-        sums, all_alike = agree_and_compare(self.agree, self.world_size, votes, (shapes, trail.since_meeting()))
+        sums, all_alike = agree_and_compare(
+            self.agree, self.world_size, votes, (shapes, collective_log.since_meeting())
+        )
         if not all_alike:
             raise RankError(
                 f"The ranks' losses depend on different parameters, which strategy={self.strategy_name!r} cannot "

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from torchere.distributed import collective_log, collectives
 from torchere.errors import ConfigurationError
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import Registry
-from torchere.strategies import collectives, trail
 from torchere.strategies.base import Backward, Step
+from torchere.strategies.ddp.wrapper import LossWrapper
 from torchere.strategies.distributed import DistributedStrategy
 from torchere.strategies.launchers import Launcher
-from torchere.strategies.loss_gate import LossGate
 
 # DDP would apply these around a forward pass, which does not go through it here.
 _NOT_SERVED = {
@@ -94,8 +94,8 @@ class DDPStrategy(DistributedStrategy):
 
     def _build_wrapper(self, options: dict[str, Any]) -> None:
         self._frozen = [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
-        self._gate = LossGate(self.module, self.root_device)
-        self.model = self._ddp = ddp = DistributedDataParallel(self._gate, **options)
+        self._wrapper = LossWrapper(self.module, self.root_device)
+        self.model = self._ddp = ddp = DistributedDataParallel(self._wrapper, **options)
         # DDP would overwrite buffers between our forward and backward passes, which still need them.
         shared = set(self.shared_buffers() if ddp.broadcast_buffers else ())
         slots = ((owner._buffers, name) for owner in self.module.modules() for name in owner._buffers)
@@ -106,12 +106,12 @@ class DDPStrategy(DistributedStrategy):
         if hook := self.ddp_comm_hook:
             ddp.register_comm_hook(self.ddp_comm_state, self.ddp_comm_wrapper(hook) if self.ddp_comm_wrapper else hook)
         # A hook may compress the votes, and on a GPU the host would have to wait to read them.
-        self._votes_ride = hook is None and self.root_device.type == "cpu"
+        self._sends_votes_with_gradients = hook is None and self.root_device.type == "cpu"
         self._must_record_graph = ddp.static_graph
 
     def _take_in_thawed_parameters(self) -> None:
         """DDP averages only those that were trainable when it was built."""
-        paused = [parameter for parameter in self._gate.averaged.values() if not parameter.requires_grad]
+        paused = [parameter for parameter in self._wrapper.averaged.values() if not parameter.requires_grad]
         for parameter in paused:  # By toggle_optimizer.
             parameter.requires_grad_(self._ddp.find_unused_parameters)
         self._ddp._remove_autograd_hooks()
@@ -136,12 +136,12 @@ class DDPStrategy(DistributedStrategy):
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
         if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
             self._take_in_thawed_parameters()
-        ddp, gate = self._ddp, self._gate
+        ddp, wrapper = self._ddp, self._wrapper
         self._must_record_graph = False
-        rides = self._votes_ride and gate.carry(votes)
+        is_sent = self._sends_votes_with_gradients and wrapper.carry(votes)
         if loss is None:
-            loss = gate.empty_loss(touch_all=ddp.static_graph or not ddp.find_unused_parameters)
-        trail.note("averaging gradients")
+            loss = wrapper.empty_loss(touch_all=ddp.static_graph or not ddp.find_unused_parameters)
+        collective_log.note("averaging gradients")
         backward(ddp(loss))
         try:
             ddp._check_reducer_finalized()
@@ -149,10 +149,10 @@ class DDPStrategy(DistributedStrategy):
             raise self._unused_parameters(loss) from None
         if self._buffer_slots:
             collectives.copy_from(0, (buffers[name] for buffers, name in self._buffer_slots))
-        return gate.sums(self.world_size)[: len(votes)] if rides else self.agree(votes)
+        return wrapper.sums(self.world_size)[: len(votes)] if is_sent else self.agree(votes)
 
     def _unused_parameters(self, loss: Tensor) -> ConfigurationError:
-        names = self._gate.unreached_by(loss)
+        names = self._wrapper.unreached_by(loss)
         listed = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
         return ConfigurationError(
             f"These parameters got no gradient in this step: {listed or 'some frozen during training'}. "
@@ -164,5 +164,5 @@ class DDPStrategy(DistributedStrategy):
         if self._ddp is not None:
             self._ddp._remove_autograd_hooks()  # A traceback may keep the wrapper alive into the next run.
             self._ddp = None
-            del self._gate, self._buffer_slots
+            del self._wrapper, self._buffer_slots
         super().teardown()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchere.data.metric_objects import SharedMetric, holds_metric_state
+from torchere.metric_objects import SharedMetric, holds_metric_state
 
 
 def replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from torchere.data.metric_objects import is_metric
-from torchere.data.nesting import is_sharded
-from torchere.strategies import fsdp_precision, process_group, trail
+from torchere.batches.nesting import is_sharded
+from torchere.distributed import collective_log, process_group
+from torchere.metric_objects import is_metric
+from torchere.strategies.fsdp import mixed_precision
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Root(nn.Module):
             self._gathers_in = dtype
             for unit in self._half_units:
                 unit.reshard()  # type: ignore[operator]
-                fsdp_precision.gather_in(unit, dtype)
+                mixed_precision.gather_in(unit, dtype)
 
     def finish_reading_shards(self: Any) -> None:
         """Backward may prefetch a unit in vain, and then leaves that copy running while the host updates the shards."""
@@ -111,4 +112,4 @@ def _left_to_root(unit: nn.Module) -> list[nn.Parameter]:
 
 def _note_if_gathered(name: str, own_parameter: str, unit: nn.Module, _: Any) -> None:
     if is_sharded(attrgetter(own_parameter)(unit)):  # It may have been kept whole since its last call.
-        trail.note(f"gathering the shards of {name}")
+        collective_log.note(f"gathering the shards of {name}")

@@ -1,4 +1,4 @@
-"""Joining the process group, once for the life of the process, and the ranks' small talk within it.
+"""Joining the process group, once for the life of the process, and exchanging numbers and objects within it.
 
 Gradients and users' tensors travel on the default group. Everything else goes through a gloo group
 on the CPU, so that agreeing on a number never waits for a GPU.
@@ -18,11 +18,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from torchere.distributed import collective_log, gloo_interface
+from torchere.distributed.agreement import fingerprint, is_unanimous
 from torchere.errors import ConfigurationError, LostContact, RankError
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.environments.torchelastic import without_stale_keys
-from torchere.strategies import gloo_interface, trail
-from torchere.strategies.graphs import fingerprint, is_unanimous
 
 T = TypeVar("T")
 
@@ -199,7 +199,7 @@ def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
     padding = [0] * (_MAX_NUMBERS - len(numbers))
     message = torch.tensor([*mine, *numbers, *padding], dtype=torch.float64, device="cpu")
     check_usable()
-    trail.note(purpose)
+    collective_log.note(purpose)
     try:
         dist.all_reduce(message, group=_groups["host"])
     except RuntimeError as error:
@@ -209,11 +209,11 @@ def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
             f"Rank {dist.get_rank()} is at {purpose!r}, but another rank has ended. If it did not fail, this is code "
             "that only some ranks run: collectives and trainer.save_checkpoint() must be called by all."
         ) from None
-    trail.end_meeting()
+    collective_log.end_meeting()
     tags, squares, *sums = message.tolist()
     if not is_unanimous(mine, (tags, squares), dist.get_world_size()):
         purposes = _gather(purpose)
-        raise RankError(trail.describe({purposes.index(other): other for other in purposes}))
+        raise RankError(collective_log.describe({purposes.index(other): other for other in purposes}))
     return sums[: len(numbers)]
 
 

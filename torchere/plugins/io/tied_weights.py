@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchere.data.nesting import map_tensors
+from torchere.batches.nesting import map_tensors
 
 
 def converted_state(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> dict[str, Any]:

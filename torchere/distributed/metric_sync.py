@@ -6,6 +6,7 @@ guesses the shape and dtype of a rank without data. So we gather each metric's w
 They also sync whenever a process group exists, so a Trainer that runs alone inside a job must stop them.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from torchere.data.metric_objects import is_metric
-from torchere.data.nesting import move_to_device
-from torchere.strategies import process_group
+from torchere.batches.nesting import move_to_device
+from torchere.metric_objects import is_metric
+
+Gather = Callable[[Any, str], list[Any]]
+"""A training type's ``gather_data_parallel``."""
 
 
-def install(module: nn.Module, world_size: int) -> None:
+def install(module: nn.Module, gather: Gather) -> None:
     for metric in filter(is_metric, module.modules()) if dist.is_available() and dist.is_initialized() else ():
         is_stock = "_sync_dist" not in vars(metric) and metric.dist_sync_fn is None and metric.process_group is None
         if is_stock and hasattr(metric, "_reductions") and type(metric).__name__ != "CompositionalMetric":
-            vars(metric)["_sync_dist"] = partial(_sync, metric, world_size)
+            vars(metric)["_sync_dist"] = partial(_sync, metric, gather)
 
 
 def remove(module: nn.Module) -> None:
@@ -31,11 +34,11 @@ def remove(module: nn.Module) -> None:
             del vars(metric)["_sync_dist"]
 
 
-def _sync(metric: Any, world_size: int, *_: Any, **__: Any) -> None:
-    if world_size == 1:
-        return
+def _sync(metric: Any, gather: Gather, *_: Any, **__: Any) -> None:
     mine = move_to_device({name: getattr(metric, name) for name in metric._reductions}, torch.device("cpu"))
-    gathered = process_group.gather_objects((metric.update_called, mine), f"{type(metric).__name__}.compute()")
+    gathered = gather((metric.update_called, mine), f"{type(metric).__name__}.compute()")
+    if len(gathered) == 1:
+        return
     states = [state for updated, state in gathered if updated] or [state for _, state in gathered]
     for name, reduction in metric._reductions.items():
         parts = move_to_device([state[name] for state in states], metric.device)

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchere.distributed import collective_log
 from torchere.errors import ConfigurationError, RankError
-from torchere.strategies import trail
 
 Layout = tuple[torch.Size, torch.dtype]
 
@@ -76,13 +76,17 @@ class _GatherRows(torch.autograd.Function):
 def copy_from(src: int, tensors: Iterable[Tensor]) -> None:
     """Overwrite the tensors with those of rank ``src``, unseen by autograd."""
     if data := [tensor.data for tensor in tensors]:
-        trail.note("copying weights or buffers")
+        collective_log.note("copying weights or buffers")
         dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), data, _BUCKET_BYTES, src)
 
 
 @contextmanager
 def refused(reason: str, except_on: Any = None) -> Iterator[None]:
-    """Make every collective raise, be it ours, the user's own or one inside a layer such as SyncBatchNorm."""
+    """Make every collective raise, be it ours, the user's own or one inside a layer such as SyncBatchNorm.
+
+    This patches ``ProcessGroup``, for the length of one uneven round. A group has no hook that runs before a
+    collective, and a ``TorchDispatchMode`` would see them but make ``torch.compile`` pass over the step.
+    """
 
     def refuse(group: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
         if group is not except_on:

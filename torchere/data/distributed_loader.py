@@ -1,4 +1,8 @@
-"""Turning a loader into rounds, which all ranks go through together."""
+"""A user's loader as one rank sees it.
+
+It yields rounds, which all ranks go through together: in each, every rank gets one batch. A round is uneven if some
+ranks get none, as at the end of an epoch. Ranks here are always data-parallel ones.
+"""
 
 import math
 from collections.abc import Callable, Generator
@@ -11,12 +15,12 @@ import torch
 
 from torchere.data import loaders
 from torchere.data.cross_checks import check_same_dataset, warn_if_same_batch
-from torchere.data.dealing import Dealer, Ranks, Tap
 from torchere.data.fetcher import DataFetcher, Profiler
 from torchere.data.limits import apply_limit, empty_error
+from torchere.data.loader_iterator import LoaderIterator, Seek
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.loader_traits import traits_of
-from torchere.data.reader import Reader, Rewind
+from torchere.data.sampler_sharding import Ranks, RecordingSampler, ShardedBatchSampler
 from torchere.data.transfer import Transfer
 from torchere.errors import ConfigurationError, warn
 from torchere.seed import workers_are_seeded
@@ -29,13 +33,14 @@ Round = tuple[Any, int | None, bool]
 
 
 @dataclass(frozen=True)
-class FeedSettings:
+class LoaderSettings:
     name: str
     """What errors call the loader."""
     limit: float
-    """A number of rounds, or a fraction of them. When dealing for evaluation it counts the loader's batches."""
+    """A number of rounds, or a fraction of them. In sharded evaluation it counts the loader's batches."""
     training: bool
-    deal: bool
+    may_shard: bool
+    """Whether the loader's batches may be shared out among the ranks, and not read whole by each."""
     device: torch.device
     transfer: Transfer
     prefetch_batches: int | None = None
@@ -46,14 +51,14 @@ class FeedSettings:
     """With ``trainer``, what ``LoaderParts`` must not take for parts of the loader."""
 
 
-class Feed:
-    """The rounds of a single process: each is one batch."""
+class DistributedLoader:
+    """The base class serves a single rank, for which each round is one batch."""
 
-    dealt = False
+    is_sharded = False
     length: int | None
     """The number of rounds in this epoch, where that is known beforehand. A stream may end sooner."""
 
-    def __init__(self, loader: Any, settings: FeedSettings, ranks: Ranks) -> None:
+    def __init__(self, loader: Any, settings: LoaderSettings, ranks: Ranks) -> None:
         self.loader = loader
         self.parts = LoaderParts(loader, settings.trainer, settings.owners)
         self.settings = settings
@@ -61,16 +66,18 @@ class Feed:
         self.indices: Any = None
         """The dataset indices of the latest batch, if a sampler gave them."""
         self._available = loaders.length_of(loader)
-        self._drop_ragged = loaders.drops_last(loader)
+        self._drops_uneven = loaders.drops_last(loader)
         self._of_latest: Any = None
         self._start = self.consumed = 0
         self.length = self.full_length = self._plan()
-        own_workers = self.dealt or workers_are_seeded()
-        rank = ranks.global_rank * own_workers
-        self._reader = Reader(loader, self.parts, self._tap(), rank, settings.prefetch_factor)
-        self.fetcher = DataFetcher(self._reader, settings.device, settings.prefetch_batches, profiler=settings.profiler)
+        own_workers = self.is_sharded or workers_are_seeded()
+        rank = ranks.data_parallel_rank * own_workers
+        self._iterator = LoaderIterator(loader, self.parts, self._recording_sampler(), rank, settings.prefetch_factor)
+        self.fetcher = DataFetcher(
+            self._iterator, settings.device, settings.prefetch_batches, profiler=settings.profiler
+        )
         self.fetcher.transfer, self.fetcher.traits = settings.transfer, traits_of(loader)
-        self._reader.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
+        self._iterator.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
 
     def _plan(self) -> int | None:
         return self._limited(self._available)
@@ -80,12 +87,12 @@ class Feed:
             raise empty_error(self.loader, self.settings.name)
         return apply_limit(available, self.settings.limit, self.settings.name)
 
-    def _tap(self) -> Tap | None:
-        can_be_tapped = loaders.is_indexed(self.loader) and self.loader.in_order
-        # A loader that can save its place must keep its own sampler, whose state is part of that.
+    def _recording_sampler(self) -> RecordingSampler | None:
+        can_be_recorded = loaders.is_indexed(self.loader) and self.loader.in_order
+        # A loader that can save its position must keep its own sampler, whose state is part of that.
         return (
-            Tap(loaders.index_sampler(self.loader))
-            if can_be_tapped and not hasattr(self.loader, "state_dict")
+            RecordingSampler(loaders.index_sampler(self.loader))
+            if can_be_recorded and not hasattr(self.loader, "state_dict")
             else None
         )
 
@@ -101,20 +108,20 @@ class Feed:
     def rounds(self, at_most: int | None = None) -> Generator[Round, None, None]:
         """One epoch, or its beginning. Close the generator if you leave it early."""
         start, self._start = self._start, 0
-        reader, world_size = self._reader, self.ranks.world_size
-        stop, reader.limit = _least(self.length, at_most), _least(self._read_limit(), at_most)
+        iterator, rank_count = self._iterator, self.ranks.data_parallel_size
+        stop, iterator.limit = _least(self.length, at_most), _least(self._read_limit(), at_most)
         with closing(iter(self.fetcher)) as batches:
             for index in count(start) if stop is None else range(start, stop):
                 batch, size = next(batches, NO_BATCH), None
                 if batch is not NO_BATCH:
-                    size, self.indices, self._of_latest = reader.notes.popleft()
-                served = self._ranks_served(index, batch) if world_size > 1 else batch is not NO_BATCH
-                if not served or (served < world_size and self._drop_ragged):
-                    if batch is not NO_BATCH and not self.dealt and next(batches, NO_BATCH) is not NO_BATCH:
+                    size, self.indices, self._of_latest = iterator.batch_infos.popleft()
+                served = self._ranks_served(index, batch) if rank_count > 1 else batch is not NO_BATCH
+                if not served or (served < rank_count and self._drops_uneven):
+                    if batch is not NO_BATCH and not self.is_sharded and next(batches, NO_BATCH) is not NO_BATCH:
                         self._warn_of_dropping()
                     break
                 self.consumed = index + 1
-                yield batch, size, served < world_size
+                yield batch, size, served < rank_count
                 del batch
             else:
                 next(batches, None)  # Let the loader end, as a plain loop does: a sampler may draw as it does.
@@ -136,18 +143,18 @@ class Feed:
     def _on_round_skipped(self, index: int) -> None:
         pass
 
-    # Stopping and going on
+    # Saving and restoring the position
 
     def position(self, rounds: int) -> dict[str, Any]:
-        """This rank's place after so many rounds of the epoch."""
-        position = self._layout() | {"rounds": rounds, "offset": getattr(self._reader.tap, "offset", 0)}
-        is_exact = rounds == self.consumed > 0  # Else the loader has moved on, and only a replay finds the place.
-        if is_exact and self._reader.rewind:  # Still on the way to it.
-            return position | self._reader.rewind.bookmark
-        return position | (self._reader.bookmark(self._of_latest) if is_exact else {})
+        """This rank's position after so many rounds of the epoch."""
+        position = self._layout() | {"rounds": rounds, "offset": getattr(self._iterator.sampler, "offset", 0)}
+        is_exact = rounds == self.consumed > 0  # Else the loader has moved on, and only a replay finds the position.
+        if is_exact and self._iterator.seek:  # Still on the way to it.
+            return position | self._iterator.seek.position
+        return position | (self._iterator.position(self._of_latest) if is_exact else {})
 
     def _layout(self) -> dict[str, Any]:
-        return {"world_size": self.ranks.world_size, "batch_size": getattr(self.loader, "batch_size", None)}
+        return {"world_size": self.ranks.data_parallel_size, "batch_size": getattr(self.loader, "batch_size", None)}
 
     def seek(
         self, position: dict[str, Any], on_arrival: Callable[[bool], None], on_progress: Callable[[int, bool], None]
@@ -158,12 +165,12 @@ class Feed:
         With another world size or batch size, the rest of the data makes a shorter epoch of its own.
         """
         rounds: int = position["rounds"]
-        offset, bookmark = position["offset"], position
+        offset, details = position["offset"], position
         if any(position.get(key, value) != value for key, value in self._layout().items()):
-            batches, bookmark = offset + rounds * position["world_size"], {}
+            batches, details = offset + rounds * position["world_size"], {}
             if position["batch_size"] and (batch_size := self._layout()["batch_size"]):
                 batches = batches * position["batch_size"] // batch_size
-            rounds, offset = (0, batches) if self.follows_any_layout else (batches // self.ranks.world_size, 0)
+            rounds, offset = (0, batches) if self.follows_any_layout else (batches // self.ranks.data_parallel_size, 0)
         self.leave_out(offset)
         self._start = self.consumed = rounds
 
@@ -171,110 +178,112 @@ class Feed:
             self._on_round_skipped(index)
             on_progress(index, was_loaded)
 
-        if rounds or offset:  # Else the start of the epoch is the place.
-            self._reader.rewind = Rewind(bookmark, rounds, on_round_skipped, on_arrival)
+        if rounds or offset:  # Else the start of the epoch is the position.
+            self._iterator.seek = Seek(details, rounds, on_round_skipped, on_arrival)
         return rounds
 
     @property
     def is_seeking(self) -> bool:
         """Whether the next epoch must first pass over batches, after which it calls ``on_arrival``."""
-        return self._reader.rewind is not None
+        return self._iterator.seek is not None
 
     def carried_over(self) -> Any:
         """Between two epochs, the state that the next one starts from, if the loader has one."""
-        return self._reader.own_state and self._reader.own_state.carried_over()
+        return self._iterator.own_state and self._iterator.own_state.carried_over()
 
     def carry_over(self, state: Any) -> None:
-        self._reader.carry_over(state)
+        self._iterator.carry_over(state)
 
     def leave_out(self, batches: int) -> None:
         """Start epochs so many batches into the sampler."""
         self.consumed = 0
-        if self._reader.tap is not None:
-            self._reader.tap.offset = batches
+        if self._iterator.sampler is not None:
+            self._iterator.sampler.offset = batches
         if self.full_length is not None:
-            world_size = self.ranks.world_size
-            total = min(self.full_length * world_size, self._available or math.inf) if batches else None
-            round_off = math.floor if self._drop_ragged else math.ceil
-            self.length = self.full_length if total is None else max(0, round_off((total - batches) / world_size))
+            rank_count = self.ranks.data_parallel_size
+            total = min(self.full_length * rank_count, self._available or math.inf) if batches else None
+            round_off = math.floor if self._drops_uneven else math.ceil
+            self.length = self.full_length if total is None else max(0, round_off((total - batches) / rank_count))
 
     @property
     def restores_its_workers(self) -> bool:
-        return self._reader.own_state is None or self._reader.own_state.tracks_workers
+        return self._iterator.own_state is None or self._iterator.own_state.tracks_workers
 
     @property
     def follows_any_layout(self) -> bool:
-        """Whether a place that another number of ranks saved can be found to the sample."""
-        return self._reader.tap is not None and (self.dealt or self.ranks.world_size == 1)
+        """Whether a position that another number of ranks saved can be found to the sample."""
+        return self._iterator.sampler is not None and (self.is_sharded or self.ranks.data_parallel_size == 1)
 
     @property
     def workers_are_running(self) -> bool:
-        return self._reader.workers_are_running
+        return self._iterator.workers_are_running
 
     def start_workers(self) -> None:
         """A loader draws a seed when its persistent workers start, and not in later epochs."""
-        next(iter(self._reader.source), None)
+        next(iter(self._iterator.source), None)
 
     def close(self) -> None:
         self._of_latest = None  # It may be a batch on the device.
-        self._reader.close()
+        self._iterator.close()
 
 
-class DealtFeed(Feed):
-    """The batches of one loader, shared out among the ranks. Nothing is padded, so the last round may be ragged."""
+class ShardedLoader(DistributedLoader):
+    """The batches of one loader, shared out among the ranks. Nothing is padded, so the last round may be uneven."""
 
-    dealt = True
+    is_sharded = True
 
     def _plan(self) -> int | None:
         check_same_dataset(self.loader, self.settings.name, self.ranks)
-        world_size, batches = self.ranks.world_size, self._available
-        if batches is not None and self._drop_ragged:
-            batches -= batches % world_size
+        rank_count, batches = self.ranks.data_parallel_size, self._available
+        if batches is not None and self._drops_uneven:
+            batches -= batches % rank_count
         if self.settings.training:
-            available = batches and math.ceil(batches / world_size)
+            available = batches and math.ceil(batches / rank_count)
             rounds = self._limited(available)
             # A sampler may go on where the last epoch left it, so nothing is drawn beyond the limit.
-            self._batch_limit = None if rounds is None or rounds == available else rounds * world_size
+            self._batch_limit = None if rounds is None or rounds == available else rounds * rank_count
             return rounds
         self._batch_limit = self._limited(batches)
-        self._drop_ragged &= self._batch_limit == batches  # A limit says exactly how many batches to take.
-        return self._batch_limit and math.ceil(self._batch_limit / world_size)
+        self._drops_uneven &= self._batch_limit == batches  # A limit says exactly how many batches to take.
+        return self._batch_limit and math.ceil(self._batch_limit / rank_count)
 
-    def _tap(self) -> Tap:
+    def _recording_sampler(self) -> RecordingSampler:
         per_worker = self.settings.prefetch_factor or self.loader.prefetch_factor or 0
         read_ahead = self.loader.num_workers * per_worker + (self.settings.prefetch_batches or 0)
-        stride = max(16, 512 // self.ranks.world_size) + max(self.ranks.gather_objects(read_ahead, "opening a loader"))
-        self._dealer = Dealer(loaders.index_sampler(self.loader), self.ranks, stride, self._batch_limit)
-        return self._dealer
+        stride = max(16, 512 // self.ranks.data_parallel_size) + max(
+            self.ranks.gather_data_parallel(read_ahead, "opening a loader")
+        )
+        self._sampler = ShardedBatchSampler(loaders.index_sampler(self.loader), self.ranks, stride, self._batch_limit)
+        return self._sampler
 
     def batch_index(self, round_index: int) -> int:
-        return round_index * self.ranks.world_size + self.ranks.global_rank
+        return round_index * self.ranks.data_parallel_size + self.ranks.data_parallel_rank
 
     def _ranks_served(self, index: int, batch: Any) -> int:
-        if not self._dealer.started:
+        if not self._sampler.started:
             raise ConfigurationError(
                 f"The {self.settings.name}, a {type(self.loader).__name__}, does not walk its sampler when it is "
                 "iterated, so its batches cannot be shared out. Give it a DistributedSampler."
             )
-        return self._dealer.ranks_served(index)
+        return self._sampler.ranks_served(index)
 
     def _on_round_skipped(self, index: int) -> None:
-        self._dealer.ranks_served(index)
+        self._sampler.ranks_served(index)
 
 
-class ShardedFeed(Feed):
+class PerRankLoader(DistributedLoader):
     """Each rank reads a loader of its own, and they may run dry at different times."""
 
     _compared = False
 
     def _plan(self) -> int | None:
         mine = (self._available, loaders.is_indexed(self.loader))
-        lengths, indexed = zip(*self.ranks.gather_objects(mine, "opening a loader"), strict=True)
+        lengths, indexed = zip(*self.ranks.gather_data_parallel(mine, "opening a loader"), strict=True)
         # The length of a stream is only a claim, so streams ask each other every round.
         self._lengths = lengths if all(indexed) and None not in lengths else None
-        if self._drop_ragged and self._lengths and max(lengths) - min(lengths) > 1 and not self.ranks.global_rank:
+        if self._drops_uneven and self._lengths and max(lengths) - min(lengths) > 1 and self.ranks.is_global_zero:
             self._warn_of_dropping()
-        return self._limited(None if None in lengths else (min if self._drop_ragged else max)(lengths))
+        return self._limited(None if None in lengths else (min if self._drops_uneven else max)(lengths))
 
     def _read_limit(self) -> int | None:
         return _least(self.length, self._available)
@@ -283,29 +292,29 @@ class ShardedFeed(Feed):
         if self._lengths:
             served = sum(length > index for length in self._lengths)
         else:
-            served = round(self.ranks.agree([batch is not NO_BATCH])[0])
-        if served == self.ranks.world_size and not self._compared:
+            served = round(self.ranks.sum_data_parallel([batch is not NO_BATCH])[0])
+        if served == self.ranks.data_parallel_size and not self._compared:
             self._compared = True
             warn_if_same_batch(batch, self.settings.name, self.ranks)
         return served
 
 
-def open_feed(loader: Any, settings: FeedSettings, ranks: Ranks) -> Feed:
-    """The right feed for this loader. All ranks call this together."""
+def distribute(loader: Any, settings: LoaderSettings, ranks: Ranks) -> DistributedLoader:
+    """The right kind of ``DistributedLoader`` for the user's loader. All ranks call this together."""
     if not hasattr(loader, "__iter__") or hasattr(loader, "__array__"):
         raise ConfigurationError(
             f"The {settings.name} is a {type(loader).__name__}. Pass a DataLoader, or another iterable of batches."
         )
-    if ranks.world_size == 1:
-        return Feed(loader, settings, ranks)
-    return (DealtFeed if _can_be_dealt(loader, settings) else ShardedFeed)(loader, settings, ranks)
+    if ranks.data_parallel_size == 1:
+        return DistributedLoader(loader, settings, ranks)
+    return (ShardedLoader if _can_be_sharded(loader, settings) else PerRankLoader)(loader, settings, ranks)
 
 
-def estimate_rounds(loader: Any, settings: FeedSettings, world_size: int) -> int | None:
-    """The length that a training feed will have, if all ranks' loaders are like this one. It needs no collective."""
+def estimate_rounds(loader: Any, settings: LoaderSettings, rank_count: int) -> int | None:
+    """The length that a training loader will have, if all ranks' loaders are like this one. It needs no collective."""
     batches = loaders.length_of(loader)
-    if batches and _can_be_dealt(loader, settings):
-        batches = batches // world_size if loaders.drops_last(loader) else math.ceil(batches / world_size)
+    if batches and _can_be_sharded(loader, settings):
+        batches = batches // rank_count if loaders.drops_last(loader) else math.ceil(batches / rank_count)
     return apply_limit(batches, settings.limit, settings.name) if batches != 0 else 0
 
 
@@ -313,5 +322,5 @@ def _least(*limits: int | None) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
 
 
-def _can_be_dealt(loader: Any, settings: FeedSettings) -> bool:
-    return settings.deal and loaders.is_indexed(loader) and not loaders.has_distributed_sampler(loader)
+def _can_be_sharded(loader: Any, settings: LoaderSettings) -> bool:
+    return settings.may_shard and loaders.is_indexed(loader) and not loaders.has_distributed_sampler(loader)

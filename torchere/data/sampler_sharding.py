@@ -10,22 +10,25 @@ T = TypeVar("T")
 
 
 class Ranks(Protocol):
-    """What the data path needs from a training type."""
+    """What loaders need from a training type."""
 
     @property
-    def global_rank(self) -> int: ...
+    def data_parallel_rank(self) -> int: ...
 
     @property
-    def world_size(self) -> int: ...
+    def data_parallel_size(self) -> int: ...
 
-    def agree(self, numbers: Sequence[float]) -> Sequence[float]: ...
+    @property
+    def is_global_zero(self) -> bool: ...
+
+    def sum_data_parallel(self, numbers: Sequence[float]) -> Sequence[float]: ...
+
+    def gather_data_parallel(self, obj: T, purpose: str = ...) -> list[T]: ...
 
     def broadcast(self, obj: T, src: int = 0) -> T: ...
 
-    def gather_objects(self, obj: T, purpose: str = ...) -> list[T]: ...
 
-
-class Tap:
+class RecordingSampler:
     """Stands in for a loader's sampler, and remembers the indices that it handed out.
 
     Workers run ahead of training, so ``handed_out`` holds the indices of all batches still on their way.
@@ -63,8 +66,8 @@ class Tap:
         return len(self.source)  # type: ignore[arg-type]
 
 
-class Dealer(Tap):
-    """A tap that yields only this rank's batches.
+class ShardedBatchSampler(RecordingSampler):
+    """Yields only this rank's batches.
 
     Rank 0 alone walks the sampler and tells the others, so they agree whatever it draws its order from.
     It does so ``stride`` rounds at a time and one stride ahead, so an endless sampler works, and so that
@@ -76,36 +79,36 @@ class Dealer(Tap):
         self._ranks = ranks
         self._stride = stride
         self._limit = limit
-        self._hand: deque[Any] = deque()
-        self._dealt = 0
+        self._own_batches: deque[Any] = deque()
+        self._shared_count = 0
         self._finished = False
         self.started = False
 
     def ranks_served(self, round_index: int) -> int:
         """How many ranks get a batch in this round. Every rank asks once a round, in order."""
         if round_index and round_index % self._stride == 0:
-            self._deal(self._stride)
-        world_size = self._ranks.world_size
-        return max(0, min(world_size, self._dealt - round_index * world_size))
+            self._share_out(self._stride)
+        rank_count = self._ranks.data_parallel_size
+        return max(0, min(rank_count, self._shared_count - round_index * rank_count))
 
     def _draw(self) -> Iterator[Any]:
-        self._deck = islice(self.source if self._ranks.global_rank == 0 else (), self.offset, self._limit)
-        return self._play()
+        self._remaining = islice(self.source if self._ranks.data_parallel_rank == 0 else (), self.offset, self._limit)
+        return self._own_share()
 
-    def _play(self) -> Iterator[Any]:
-        self._hand.clear()
-        self._dealt, self._finished, self.started = 0, False, True
-        self._deal(2 * self._stride)
-        while self._hand:
-            yield self._hand.popleft()
+    def _own_share(self) -> Iterator[Any]:
+        self._own_batches.clear()
+        self._shared_count, self._finished, self.started = 0, False, True
+        self._share_out(2 * self._stride)
+        while self._own_batches:
+            yield self._own_batches.popleft()
 
-    def _deal(self, rounds: int) -> None:
+    def _share_out(self, rounds: int) -> None:
         if self._finished:
             return
-        rank, world_size = self._ranks.global_rank, self._ranks.world_size
+        rank, rank_count = self._ranks.data_parallel_rank, self._ranks.data_parallel_size
         # Copied, because a sampler may fill the same list again for each batch.
-        drawn = [copy.copy(indices) for indices in islice(self._deck, rounds * world_size)]
+        drawn = [copy.copy(indices) for indices in islice(self._remaining, rounds * rank_count)]
         batches = self._ranks.broadcast(drawn)
-        self._hand.extend(batches[rank::world_size])
-        self._dealt += len(batches)
-        self._finished = len(batches) < rounds * world_size
+        self._own_batches.extend(batches[rank::rank_count])
+        self._shared_count += len(batches)
+        self._finished = len(batches) < rounds * rank_count

@@ -1,8 +1,8 @@
-"""The points at which this rank has waited for the others, to tell ranks that are out of step from slow ones.
+"""A log of this rank's recent collectives, to tell ranks that are out of step from slow ones.
 
 Ranks that meet in one process group for different purposes notice at once. If they wait in different groups, say one
 to save a checkpoint and one to average gradients, neither hears of the other. So a rank that stands still shows its
-trail to its neighbour, which must have passed the same points in the same order.
+log to its neighbour, which must have started the same collectives in the same order.
 """
 
 import json
@@ -11,11 +11,11 @@ from collections import deque
 from typing import Any
 
 PATIENCE = 2.0
-"""Seconds at one point after which trails are compared. That costs two messages, and is no verdict by itself."""
+"""Seconds in one collective after which logs are compared. That costs two messages, and is no verdict by itself."""
 
 _meetings = 0
 _points: deque[tuple[int, str]] = deque([(0, "")], maxlen=256)
-"""Since the latest meeting, each with its number."""
+"""The collectives since the latest ``process_group.meet``, each with its number."""
 
 
 def note(point: str) -> None:
@@ -28,7 +28,7 @@ def since_meeting() -> list[str]:
 
 
 def end_meeting() -> None:
-    """All ranks are here, so their trails begin anew."""
+    """All ranks have come through the same ``process_group.meet``, so their logs begin anew."""
     restart(_meetings + 1)
 
 
@@ -37,8 +37,8 @@ def restart(meetings: int = 0) -> None:
     _meetings, _points = meetings, deque([(0, "")], maxlen=_points.maxlen)
 
 
-class Comparison:
-    """For a thread that looks now and then. ``store`` is a connection of that thread's own."""
+class Watchdog:
+    """Compares the logs, for a thread that polls it. ``store`` is a connection of that thread's own."""
 
     def __init__(self, store: Any, rank: int, world_size: int) -> None:
         self._store = store
@@ -46,8 +46,8 @@ class Comparison:
         self._place: Any = None
         self._since = self._compared_at = time.monotonic()
 
-    def find_parting(self) -> str | None:
-        """Where this rank and its neighbour went different ways, if they did."""
+    def find_mismatch(self) -> str | None:
+        """A message, if this rank and its neighbour have started different collectives."""
         meetings, points = _meetings, _points.copy()
         now, place = time.monotonic(), (meetings, points[-1])
         if place != self._place or meetings != _meetings:
@@ -55,8 +55,8 @@ class Comparison:
         if now - max(self._since, self._compared_at) < PATIENCE:
             return None
         self._compared_at = now
-        self._store.set(f"trail_{self._rank}", json.dumps([meetings, list(points)]))
-        if not self._store.check([key := f"trail_{self._neighbour}"]):
+        self._store.set(f"collective_log_{self._rank}", json.dumps([meetings, list(points)]))
+        if not self._store.check([key := f"collective_log_{self._neighbour}"]):
             return None
         their_meetings, theirs = json.loads(self._store.get(key))
         mine = dict(points)

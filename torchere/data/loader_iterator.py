@@ -1,4 +1,4 @@
-"""One rank's pass over a loader: what each batch holds, and how to come back to the same place."""
+"""One rank's pass over a loader: what each batch holds, and how to return to a saved position."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -9,52 +9,53 @@ from torch.utils.data import DataLoader
 
 from torchere.data import loaders
 from torchere.data.cross_checks import checksum_of
-from torchere.data.dealing import Tap
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.own_state import OwnState, is_stateful
+from torchere.data.sampler_sharding import RecordingSampler
 from torchere.seed import host_random_state, set_host_random_state
 
 END: Any = object()
 
-Note = tuple[int | None, Any, Any]
-"""A batch's number of samples and its dataset indices, each None if unknown, and what ``bookmark`` needs of it:
+BatchInfo = tuple[int | None, Any, Any]
+"""A batch's number of samples and its dataset indices, each None if unknown, and what ``position`` needs of it:
 the loader's own state after it, or else what a replay can be checked against, its indices or the batch itself."""
 
 
 @dataclass
-class Rewind:
-    """How the next pass returns to a saved place. The caller has restored the random state of the epoch's start."""
+class Seek:
+    """How the next pass returns to a saved position. The caller has restored the random state of the epoch's start."""
 
-    bookmark: dict[str, Any]
-    """From ``Reader.bookmark``."""
+    position: dict[str, Any]
+    """From ``LoaderIterator.position``."""
     rounds: int
     on_round_skipped: Callable[[int, bool], Any]
     """Told each round's index, and whether its batch had to be loaded."""
     on_arrival: Callable[[bool], None]
-    """Restores the random state of the moment of saving. It is told whether the way there seemed the same."""
+    """Restores the random state of the moment of saving. Its argument says whether the last batch that was passed
+    over is the one that the saved run had trained on last."""
 
 
-class Reader:
-    """Iterates a variant of the user's loader, and queues a note on each batch in ``notes``.
+class LoaderIterator:
+    """Iterates a variant of the user's loader, and queues what it knows of each batch in ``batch_infos``.
 
-    Batches may be read ahead, so the notes wait until their batches are consumed.
+    Batches may be read ahead, so each entry waits there until its batch is consumed.
     """
 
     def __init__(
-        self, loader: Any, parts: LoaderParts, tap: Tap | None, rank: int, prefetch_factor: int | None
+        self, loader: Any, parts: LoaderParts, sampler: RecordingSampler | None, rank: int, prefetch_factor: int | None
     ) -> None:
         self.loader = loader
         self.parts = parts
-        self.tap = tap
-        self.notes: deque[Note] = deque()
+        self.sampler = sampler
+        self.batch_infos: deque[BatchInfo] = deque()
         self.limit: int | None = None
         """Batches are never read beyond this many, not even ahead."""
-        self.rewind: Rewind | None = None
+        self.seek: Seek | None = None
         self.is_read_ahead = False
         self.has_workers = bool(getattr(loader, "num_workers", 0))
-        keeps_own_state = tap is None and is_stateful(loader)
-        self._counts_samples = tap is None and not keeps_own_state and loaders.can_count_samples(loader)
-        source = loaders.with_index_sampler(loader, tap) if tap is not None else loader
+        keeps_own_state = sampler is None and is_stateful(loader)
+        self._counts_samples = sampler is None and not keeps_own_state and loaders.can_count_samples(loader)
+        source = loaders.with_index_sampler(loader, sampler) if sampler is not None else loader
         if self._counts_samples:
             source = loaders.with_sample_counts(source)
         if isinstance(source, DataLoader) and self.has_workers:
@@ -75,26 +76,26 @@ class Reader:
             yield from self._one_pass()
 
     def _one_pass(self) -> Generator[Any, None, bool]:
-        self.notes.clear()
-        rewind = self.rewind  # It is kept until the place is reached, for a checkpoint on the way.
-        bookmark = rewind.bookmark if rewind else {}
-        batches = self.own_state.begin(bookmark) if self.own_state else iter(self.source)
+        self.batch_infos.clear()
+        seek = self.seek  # It is kept until the position is reached, in case a checkpoint is saved before that.
+        position = seek.position if seek else {}
+        batches = self.own_state.begin(position) if self.own_state else iter(self.source)
         try:
-            index = self._catch_up(batches, rewind) if rewind else 0
-            tap, can_tell_more = self.tap, isinstance(self.loader, DataLoader) or self.own_state
+            index = self._catch_up(batches, seek) if seek else 0
+            sampler, can_tell_more = self.sampler, isinstance(self.loader, DataLoader) or self.own_state
             while self.limit is None or index < self.limit:
                 if (batch := next(batches, END)) is END:
                     break
-                if tap is not None and tap.handed_out:
-                    indices = tap.handed_out.popleft()
+                if sampler is not None and sampler.handed_out:
+                    indices = sampler.handed_out.popleft()
                     is_list = self.loader.batch_sampler is not None or isinstance(indices, (list, range))
                     is_list = is_list or getattr(indices, "ndim", 0) == 1
                     size = len(indices) if is_list and hasattr(indices, "__len__") else None
-                    self.notes.append((size, indices, indices))
+                    self.batch_infos.append((size, indices, indices))
                 elif can_tell_more:
-                    batch = self._note_untapped(batch, index)
+                    batch = self._record_without_indices(batch, index)
                 else:
-                    self.notes.append((None, None, batch))
+                    self.batch_infos.append((None, None, batch))
                 index += 1
                 yield batch
                 del batch
@@ -103,7 +104,7 @@ class Reader:
             if not getattr(self.source, "persistent_workers", False):
                 loaders.stop_workers(batches)
 
-    def _note_untapped(self, batch: Any, index: int) -> Any:
+    def _record_without_indices(self, batch: Any, index: int) -> Any:
         size = None
         if self._counts_samples:
             batch, size = batch
@@ -112,45 +113,45 @@ class Reader:
             size = full if samples is None else min(full, samples - index * full)
         if self.own_state:
             batch = self.own_state.unpack(batch)
-            self.notes.append((size, None, self.own_state.mark() if self.is_read_ahead else None))
+            self.batch_infos.append((size, None, self.own_state.mark() if self.is_read_ahead else None))
         else:
-            self.notes.append((size, None, batch))
+            self.batch_infos.append((size, None, batch))
         return batch
 
-    def _catch_up(self, batches: Iterator[Any], rewind: Rewind) -> int:
-        tap, latest, bookmark = self.tap if self._can_skip(rewind.bookmark) else None, None, rewind.bookmark
-        loads_again = tap is None and (not self.own_state or bookmark.get("loader") is None)
-        if tap is not None:
-            tap.settle_order()
-        for index in range(rewind.rounds):
-            latest = self._read_again(batches) if loads_again else None if tap is None else tap.skip()
-            rewind.on_round_skipped(index, loads_again)
-        self.parts.set_generator_states(bookmark.get("generators", {}))
-        self.parts.restore(bookmark.get("objects", {}))
-        self.rewind = None
-        expected = bookmark.get("checksum")
-        rewind.on_arrival(expected is None or expected == checksum_of(latest))
-        return rewind.rounds
+    def _catch_up(self, batches: Iterator[Any], seek: Seek) -> int:
+        sampler, latest, position = self.sampler if self._can_skip(seek.position) else None, None, seek.position
+        loads_again = sampler is None and (not self.own_state or position.get("loader") is None)
+        if sampler is not None:
+            sampler.settle_order()
+        for index in range(seek.rounds):
+            latest = self._read_again(batches) if loads_again else None if sampler is None else sampler.skip()
+            seek.on_round_skipped(index, loads_again)
+        self.parts.set_generator_states(position.get("generators", {}))
+        self.parts.restore(position.get("objects", {}))
+        self.seek = None
+        expected = position.get("checksum")
+        seek.on_arrival(expected is None or expected == checksum_of(latest))
+        return seek.rounds
 
-    def _can_skip(self, bookmark: dict[str, Any]) -> bool:
+    def _can_skip(self, position: dict[str, Any]) -> bool:
         """Whether the batches that are done can be passed over by their indices alone."""
         if self.has_workers or self.parts.sampler_shares_a_generator:
             return False
         declares_state = any(watched.uses_state_dict for watched in self.parts.objects.values())
-        return "generators" in bookmark or not (self.parts.loads_with_generators or declares_state)
+        return "generators" in position or not (self.parts.loads_with_generators or declares_state)
 
     def _read_again(self, batches: Iterator[Any]) -> Any:
-        """Streams, and generators in workers, get to their place only by doing it all again."""
+        """Load a batch and drop it. Streams, and generators in workers, reach their position in no other way."""
         if (batch := next(batches, END)) is END:
             return None
-        if self.tap is not None and self.tap.handed_out:
-            return self.tap.handed_out.popleft()
+        if self.sampler is not None and self.sampler.handed_out:
+            return self.sampler.handed_out.popleft()
         return batch[0] if self._counts_samples else self.own_state.unpack(batch) if self.own_state else batch
 
-    def bookmark(self, of_last_consumed: Any) -> dict[str, Any]:
+    def position(self, of_last_consumed: Any) -> dict[str, Any]:
         """What this rank needs, beside the number of rounds, to go on from here."""
         if self.own_state:
-            return self.own_state.bookmark(of_last_consumed or self.own_state.mark())
+            return self.own_state.position(of_last_consumed or self.own_state.mark())
         mark: dict[str, Any] = {} if of_last_consumed is None else {"checksum": checksum_of(of_last_consumed)}
         if not self.is_read_ahead:  # Else their state is already that of a later batch.
             mark |= {"generators": self.parts.generator_states(only_for_loading=True)}
@@ -158,7 +159,7 @@ class Reader:
         return mark
 
     def carry_over(self, state: Any) -> None:
-        """The state may say no more than that the last epoch was over. Then the pass after it is the epoch."""
+        """Load a state from between two epochs. If it marks the end of the data, the empty pass is passed over."""
         if self.own_state and state is not None:
             self.own_state.carry_over(state)
             self._may_start_at_its_end = True
@@ -168,6 +169,6 @@ class Reader:
         return bool(getattr(self.source, "persistent_workers", False) and getattr(self.source, "_iterator", None))
 
     def close(self) -> None:
-        self.notes.clear()
+        self.batch_infos.clear()
         if self.source is not self.loader:
             loaders.stop_workers(self.source)

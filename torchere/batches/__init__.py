@@ -1,0 +1,1 @@
+"""Walking, moving, splitting and joining the nested containers that batches and outputs are made of."""
