@@ -17,7 +17,7 @@ import torchere as pl
 from torchere.batches.nesting import local_part, tensors_in
 from torchere.plugins import TorchCheckpointIO
 from torchere.strategies import FSDPStrategy, SingleDeviceStrategy
-from torchere.trainer.finite_weights import non_finite_weights
+from torchere.trainer.checkpointing.finite_weights import non_finite_weights
 
 from gpu_probes import HostWaits
 from jobs import on_ranks

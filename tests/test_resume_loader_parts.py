@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 import torchere as pl
 from torchere.data import reachable
 from torchere.data.loader_parts import LoaderParts
-from torchere.trainer.migrations import generators_by_path
+from torchere.trainer.checkpointing.migrations import generators_by_path
 
 from jobs import TESTS
 from reference import Net, assert_same_weights, dataset, trainer

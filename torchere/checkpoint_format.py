@@ -11,7 +11,7 @@ from torchere.errors import CheckpointError
 from torchere.version import __version__
 from torchere.weight_loading import load_all_or_nothing
 
-FORMAT_VERSION = 3  # trainer/migrations.py reads what the earlier ones hold in another way.
+FORMAT_VERSION = 3  # trainer/checkpointing/migrations.py reads what the earlier ones hold in another way.
 
 HEADER = {
     "torchere_format": FORMAT_VERSION,

@@ -210,8 +210,10 @@ class Accelerator:
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> bool | Tensor:
         """Step, unless the precision plugin skips it. Returns whether it stepped, which may be still on the device."""
-        step = partial(self.training_type_plugin.optimizer_step, optimizer, closure, **kwargs)
-        return self.precision_plugin.optimizer_step(self.training_type_plugin.gradient_holder(optimizer), step)
+        training_type, precision = self.training_type_plugin, self.precision_plugin
+        step = partial(training_type.optimizer_step, optimizer, closure, **kwargs)
+        holder = training_type.gradient_holder(optimizer) if precision.scales_loss else optimizer
+        return precision.optimizer_step(holder, step)
 
     def teardown(self, optimizers: Sequence[Optimizer] = ()) -> None:
         """Leave nothing on the device."""

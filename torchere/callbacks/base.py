@@ -65,7 +65,7 @@ class Callback:
         """A rank without a batch is shown another rank's, and ``trainer.batch_is_borrowed`` is True."""
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """Called after every round's batch hooks and logging. Unlike them, it needs no batch to be lent."""
+        """Called after every round's batch hooks and logging. Unlike them, it needs no dummy batch on an idle rank."""
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None: ...
 

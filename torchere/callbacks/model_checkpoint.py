@@ -87,10 +87,10 @@ class ModelCheckpoint(Monitor):
         self.current_score: Tensor | None = None
         self.last_model_path = ""
         self._saved_at_step = 0
-        self._seen: dict[str, int] = {}
-        """The latest step, validation run and epoch that this has had its turn at."""
+        self._seen_step: int | None = None
+        """``global_step`` at the end of the previous round."""
         self._saved_at_time = 0.0
-        self._awaits_validation = self._is_catching_up = False
+        self._awaits_validation = False
 
     @property
     def state_key(self) -> str:
@@ -110,7 +110,11 @@ class ModelCheckpoint(Monitor):
 
     def state_dict(self) -> dict[str, Any]:
         names = (*_KEPT, "monitor", "dirpath", "kth_best_model_path", "kth_value")
-        own = {"saved_at_step": self._saved_at_step, "seen": {**self._seen}, "awaits": self._awaits_validation}
+        own = {
+            "saved_at_step": self._saved_at_step,
+            "seen": {"step": self._seen_step},
+            "awaits": self._awaits_validation,
+        }
         return {name: copy.copy(getattr(self, name)) for name in names} | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -119,30 +123,20 @@ class ModelCheckpoint(Monitor):
             setattr(self, name, copy.copy(state_dict[name]))
         self.dirpath = self.dirpath or state_dict["dirpath"]
         self._saved_at_step = state_dict.get("saved_at_step", self._saved_at_step)
-        self._seen, self._awaits_validation = {**state_dict.get("seen", {})}, state_dict.get("awaits", False)
+        self._seen_step = state_dict.get("seen", {}).get("step", self._seen_step)
+        self._awaits_validation = state_dict.get("awaits", False)
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self.dirpath = self.dirpath or _absolute(os.path.join(trainer.log_dir, "checkpoints"))
-        self._saved_at_step, self._seen = trainer.global_step, {}
+        self._saved_at_step, self._seen_step = trainer.global_step, None
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """The checkpoint that a run resumes from may have been written just before this callback's turn."""
-        progress, seen, self._saved_at_time = trainer.progress, self._seen, time.monotonic()
-        last_ended = progress.epoch if progress.epoch_is_over else progress.epoch - 1
-        self._is_catching_up = True
-        try:
-            if seen.setdefault("step", progress.global_step) < progress.global_step:
-                self.on_train_round_end(trainer, pl_module)
-            if seen.setdefault("validation", progress.validated_at) < progress.validated_at:
-                self.on_validation_end(trainer, pl_module)
-            if seen.setdefault("epoch", last_ended) < last_ended:
-                self.on_train_epoch_end(trainer, pl_module)
-        finally:
-            self._is_catching_up = False
+        self._saved_at_time = time.monotonic()
+        self._seen_step = trainer.global_step if self._seen_step is None else self._seen_step
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
-        before, step = self._seen.get("step", 0), trainer.global_step
-        self._seen["step"] = step
+        before, step = self._seen_step or 0, trainer.global_step
+        self._seen_step = step
         if not self.every_n_train_steps and not self.train_time_interval:
             return
         if self.every_n_train_steps:  # Manual optimisation may take several steps in a round.
@@ -157,8 +151,6 @@ class ModelCheckpoint(Monitor):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         in_fit = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if in_fit:
-            self._seen["validation"] = trainer.progress.validated_at
         if in_fit and self._awaits_validation:  # Or these weights would be ranked by the previous run's score.
             self._awaits_validation = False
             self._save(trainer, monitor_is_due=False)
@@ -166,8 +158,6 @@ class ModelCheckpoint(Monitor):
             self._save_if_epoch_is_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if not trainer.epoch_is_cut_short:
-            self._seen["epoch"] = trainer.current_epoch
         if self.acts_at_epoch_end(trainer, self.save_on_train_epoch_end):
             self._save_if_epoch_is_due(trainer)
 
@@ -257,7 +247,7 @@ class ModelCheckpoint(Monitor):
         system, inner = file_system(path)
         if path in self.best_k_models or not system.exists(inner):  # The first may still be on its way.
             return path in self.best_k_models
-        if not self._is_catching_up or trainer.ckpt_path is None:
+        if not trainer.run.hooks.is_catching_up or trainer.ckpt_path is None:
             return True
         # The run that is resumed may have got as far as to write this very checkpoint.
         resumed_system, resumed = file_system(trainer.ckpt_path)

@@ -30,6 +30,7 @@ class WeightAveraging(Callback):
         self._saved: dict[str, Any] | None = None
         self._is_swapped = False
         self._seen_step = 0
+        self._resumed_at_step: int | None = None
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Asked after each update with its index, and after each epoch with that one's."""
@@ -38,7 +39,7 @@ class WeightAveraging(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         if "current_model_state" in checkpoint:
             self._saved = {key: checkpoint[key] for key in ("current_model_state", "averaging_state")}
-            self._saved["seen_step"] = checkpoint.get("averaged_at_step", checkpoint["global_step"])
+        self._resumed_at_step = checkpoint.get("averaged_at_step")
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         if any(map(is_sharded, pl_module.parameters())):
@@ -47,12 +48,11 @@ class WeightAveraging(Callback):
                 'has sharded. Use strategy="ddp_sharded".'
             )
         self._average, self._is_swapped = AveragedModel(pl_module, **self._options), False
-        self._seen_step = trainer.global_step
-        if saved := self._saved:  # The module has been given the average, which is now copied.
+        self._seen_step = trainer.global_step if self._resumed_at_step is None else self._resumed_at_step
+        saved, self._saved, self._resumed_at_step = self._saved, None, None
+        if saved:  # The module has been given the average, which is now copied.
             self._average.n_averaged.copy_(saved["averaging_state"]["n_averaged"])
             load_weights(pl_module, saved["current_model_state"], pl_module.load_state_dict, trainer.ckpt_path)
-            self._seen_step, self._saved = saved["seen_step"], None
-            self.on_train_round_end(trainer, pl_module)  # A batch hook may have saved before this had its turn.
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
         before, self._seen_step = self._seen_step, trainer.global_step
@@ -98,6 +98,7 @@ class WeightAveraging(Callback):
             states = [with_plain_keys(self._average.module.state_dict()), checkpoint["state_dict"]]
             checkpoint["state_dict"], checkpoint["current_model_state"] = states[:: -1 if self._is_swapped else 1]
             checkpoint["averaging_state"] = {"n_averaged": self._average.n_averaged.cpu()}
+        if self._average is not None:
             checkpoint["averaged_at_step"] = self._seen_step
 
 

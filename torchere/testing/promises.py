@@ -79,7 +79,9 @@ class _PlainLoop(Callback):
         self.weights: dict[str, Tensor] = {}
 
     def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
-        self.weights = by_hand(_BATCH_SIZE * self._accumulate * trainer.world_size, _EPOCHS, self._clip)
+        self.weights = by_hand(
+            _BATCH_SIZE * self._accumulate * trainer.strategy.data_parallel_size, _EPOCHS, self._clip
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return self.weights

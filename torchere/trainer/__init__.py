@@ -1,4 +1,4 @@
-"""The Trainer and its loops. ``run.py`` is the life of one call; ``training.py`` and ``automatic.py`` are the heart."""
+"""The Trainer and its loops. ``run.py`` sets one call up, and ``loops/fit.py`` trains."""
 
 from torchere.trainer.trainer import Trainer
 

@@ -6,6 +6,7 @@ from collections import Counter
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
 from torchere.callbacks.model_checkpoint import DefaultCheckpoint
 from torchere.errors import ConfigurationError, warn
@@ -13,12 +14,13 @@ from torchere.hooks import overrides
 from torchere.loggers import CSVLogger, Logger, TensorBoardLogger
 from torchere.module import Module
 from torchere.profilers import Profiler, PyTorchProfiler, SimpleProfiler
-from torchere.trainer.compiling import Compiler
+from torchere.strategies import TrainingTypePlugin
+from torchere.trainer.loops.compiling import Compiler
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE
 from torchere.unsupported import refuse, refuse_hooks
 
 if TYPE_CHECKING:
-    from torchere.trainer.run import Call
+    from torchere.trainer.call import Call
     from torchere.trainer.trainer import Trainer
 
 
@@ -48,12 +50,6 @@ def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     if value not in allowed:
         raise ConfigurationError(f"{name}={value!r}: choose from {', '.join(map(repr, allowed))}.")
     return value
-
-
-def check_clipping(limit: Any, algorithm: str | None) -> None:
-    if limit is not None and (isinstance(limit, str) or not limit >= 0):
-        raise ConfigurationError(f"gradient_clip_val={limit!r}: give a positive number, or None for no clipping.")
-    choice("gradient_clip_algorithm", algorithm, ("norm", "value", None))
 
 
 def check_barebones(given: dict[str, Any]) -> None:
@@ -136,7 +132,7 @@ def check_call(trainer: Trainer, call: Call) -> None:
     for owner in (module, *trainer.callbacks):
         refuse_hooks(owner)
     if call.compiler:
-        check_compile(trainer)
+        check_compile(trainer.strategy)
     if stage == TRAIN:
         _check_fit(trainer, call)
 
@@ -160,23 +156,23 @@ def _check_fit(trainer: Trainer, call: Call) -> None:
         )
 
 
-def check_closure(trainer: Trainer, optimizer: Any) -> None:
-    name = type(optimizer).__name__
-    if trainer.precision_plugin.scales_loss:
+def check_closure(accelerator: Accelerator, optimizer: Any) -> None:
+    name, precision, strategy = type(optimizer).__name__, accelerator.precision_plugin, accelerator.training_type_plugin
+    if precision.scales_loss:
         raise ConfigurationError(
-            f"{name} evaluates a closure inside its step, which the loss scaling of precision={trainer.precision!r} "
+            f"{name} evaluates a closure inside its step, which the loss scaling of precision={precision.precision!r} "
             'cannot follow. Use precision="bf16-mixed" or "32-true".'
         )
-    if not trainer.strategy.supports_closures:
+    if not strategy.supports_closures:
         raise ConfigurationError(
-            f"{name} works on all parameters at once, but strategy={trainer.strategy.strategy_name!r} shares them "
+            f"{name} works on all parameters at once, but strategy={strategy.strategy_name!r} shares them "
             'out. Use strategy="ddp".'
         )
 
 
-def check_compile(trainer: Trainer) -> None:
-    if not trainer.strategy.supports_compile:
+def check_compile(strategy: TrainingTypePlugin) -> None:
+    if not strategy.supports_compile:
         raise ConfigurationError(
-            f"strategy={trainer.strategy.strategy_name!r} cannot run steps under torch.compile. Leave that out, "
+            f"strategy={strategy.strategy_name!r} cannot run steps under torch.compile. Leave that out, "
             'or use strategy="ddp".'
         )

@@ -54,7 +54,7 @@ class Progress:
     epoch: int = 0
     phase: int = Phase.START
     rounds: int = 0
-    """Finished in this epoch."""
+    """Finished in this epoch. A round is one batch on each rank."""
     total_rounds: int = 0
     updates: int = 0
     """Finished accumulation windows. Loggers count in these."""
@@ -64,9 +64,11 @@ class Progress:
     """``total_rounds`` at the latest validation run."""
     stepped_in_epoch: bool = False
     unit_weight: float = 0.0
-    """The weight of a typical batch, which ranks measure their own against."""
+    """The reference weight: that of a typical batch, which ranks measure their own against."""
     logged_rounds: dict[str, int] = field(default_factory=dict)
     """Rounds of evaluation so far, by stage."""
+    awaits_end_hooks: bool = False
+    """Whether the run starts within an epoch that must get its last hooks, even if no step is left to take."""
 
     @property
     def epoch_is_complete(self) -> bool:
@@ -78,4 +80,14 @@ class Progress:
         return self.phase == Phase.NEXT_EPOCH
 
     def start_epoch(self, epoch: int) -> None:
-        self.epoch, self.phase, self.rounds, self.stepped_in_epoch = epoch, Phase.START, 0, False
+        self.epoch, self.phase, self.rounds = epoch, Phase.START, 0
+        self.stepped_in_epoch = self.awaits_end_hooks = False
+
+    def has_reached(self, epochs: int | None, steps: int | None) -> bool:
+        return self.epoch >= (epochs or 0) and self.global_step >= (steps or 0)
+
+    def count_logged_rounds(self, stage: Stage, rounds: int) -> int:
+        """Evaluation counts its own steps for the loggers. Returns the first of the next ``rounds``."""
+        first = self.logged_rounds.get(stage.name, 0)
+        self.logged_rounds[stage.name] = first + rounds
+        return first

@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,16 +20,19 @@ from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, hide_if_uncaught
 from torchere.loggers import Logger
 from torchere.module import Module
+from torchere.optimization.optimizers import SchedulerConfig
+from torchere.optimization.update import check_clipping
 from torchere.plugins import PrecisionPlugin
 from torchere.plugins.io.base import Location
 from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
-from torchere.trainer import arguments, compiling, handover
-from torchere.trainer.metrics import Metrics
-from torchere.trainer.optimizers import SchedulerConfig
-from torchere.trainer.prediction import Predictions
-from torchere.trainer.run import Call, Run
-from torchere.trainer.services import TrainerServices
+from torchere.trainer import arguments, worker_result
+from torchere.trainer.call import Call
+from torchere.trainer.logging.metrics import Metrics
+from torchere.trainer.loops import compiling
+from torchere.trainer.loops.predict import Predictions
+from torchere.trainer.methods import TrainerMethods
+from torchere.trainer.run import Run
 from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
 from torchere.unsupported import refuse, refuse_trainer_arguments
@@ -36,7 +40,7 @@ from torchere.unsupported import refuse, refuse_trainer_arguments
 _DEFAULT_MAX_EPOCHS = 1000
 
 
-class Trainer(TrainerServices):
+class Trainer(TrainerMethods):
     """Runs a module's steps on an accelerator. docs/reference.md explains every argument."""
 
     def __init__(
@@ -113,7 +117,7 @@ class Trainer(TrainerServices):
         self.profiler = arguments.profiler(profiler)
         self.compile_options = compiling.options_for(compile)
         if self.compile_options is not None:
-            arguments.check_compile(self)
+            arguments.check_compile(self.strategy)
 
         self.max_steps = count("max_steps", max_steps, -1, default=-1)
         has_other_limit = self.max_steps >= 0 or max_time is not None
@@ -129,7 +133,7 @@ class Trainer(TrainerServices):
         self.check_val_every_n_epoch: int | None = count("check_val_every_n_epoch", check_val_every_n_epoch, 1)
         self.num_sanity_val_steps = count("num_sanity_val_steps", num_sanity_val_steps, -1, default=2)
 
-        arguments.check_clipping(gradient_clip_val, gradient_clip_algorithm)
+        check_clipping(gradient_clip_val, gradient_clip_algorithm)
         self.gradient_clip_val = gradient_clip_val
         self.gradient_clip_algorithm = gradient_clip_algorithm
         self.accumulate_grad_batches = count("accumulate_grad_batches", accumulate_grad_batches, 1, default=1)
@@ -146,8 +150,8 @@ class Trainer(TrainerServices):
         self.default_root_dir = os.path.expanduser(default_root_dir or os.getcwd())
         self.log_every_n_steps: int = count("log_every_n_steps", log_every_n_steps, 0, default=50)
         self.loggers = arguments.loggers(logger, self.default_root_dir)
-        switches = (enable_checkpointing, enable_progress_bar, enable_model_summary)
-        self.callbacks = arguments.callbacks(callbacks, *(switch is not False for switch in switches))
+        enabled = (enable_checkpointing, enable_progress_bar, enable_model_summary)
+        self.callbacks = arguments.callbacks(callbacks, *(flag is not False for flag in enabled))
         if max_time is not None:
             self.callbacks = arguments.in_order([*self.callbacks, Timer(max_time)])
         self.enable_autolog_hparams = enable_autolog_hparams
@@ -174,7 +178,8 @@ class Trainer(TrainerServices):
     def _shorten_to(self, rounds: int) -> None:
         """A few batches of each stage, with no logs and no checkpoints."""
         self.limit_train_batches = self.max_steps = rounds
-        self.limit_val_batches = self.limit_test_batches = self.limit_predict_batches = rounds * self.world_size
+        batches = rounds * self.strategy.data_parallel_size
+        self.limit_val_batches = self.limit_test_batches = self.limit_predict_batches = batches
         self.max_epochs, self.num_sanity_val_steps, self.loggers = 1, 0, []
         self.val_check_interval, self.check_val_every_n_epoch = 1.0, 1
 
@@ -201,7 +206,8 @@ class Trainer(TrainerServices):
         module, compiler = arguments.check_module(model)
         sources = Sources(module, datamodule, {TRAIN: train_dataloaders, VALIDATE: val_dataloaders})
         self.should_stop = False
-        self._launch(Call(TRAIN, module, sources, ckpt_path, weights_only, compiler=compiler))
+        with self._launching(Call(TRAIN, module, sources, ckpt_path, weights_only, compiler=compiler)) as launch:
+            launch()
 
     def validate(
         self,
@@ -243,7 +249,8 @@ class Trainer(TrainerServices):
         """
         call = self._call(PREDICT, model, dataloaders, datamodule, ckpt_path, weights_only)
         call.return_predictions, call.gather_predictions = return_predictions is not False, gather_predictions
-        predictions: list[Any] | None = self._launch(call)
+        with self._launching(call) as launch:
+            predictions: list[Any] | None = launch()
         return predictions
 
     def _call(
@@ -267,14 +274,17 @@ class Trainer(TrainerServices):
         return Call(stage, module, sources, ckpt_path, weights_only, compiler=compiler)
 
     def _score(self, call: Call, verbose: bool) -> list[dict[str, float]]:
-        results: list[dict[str, float]] = self._launch(call)
+        with self._launching(call) as launch:
+            results: list[dict[str, float]] = launch()
         values = {name: value for of_loader in results for name, value in of_loader.items()}
         if verbose and values and self.speaks:
             rows = [(name, f"{value:.6g}") for name, value in values.items()]
             print_table((f"{call.stage.hook} metric", "value"), rows, numeric=(1,))
         return results
 
-    def _launch(self, call: Call) -> Any:
+    @contextmanager
+    def _launching(self, call: Call) -> Iterator[Callable[[], Any]]:
+        """Check the call, and yield what runs it on all ranks. As a context, this stays out of users' tracebacks."""
         if self.state.status == "running":
             raise ConfigurationError(f"{call.fn} was called while this Trainer is running. Use a second Trainer.")
         own = call.module.configure_callbacks()
@@ -284,10 +294,11 @@ class Trainer(TrainerServices):
         arguments.check_call(self, call)
         self._attach(call)
         try:
-            return self.strategy.launch(
+            yield partial(
+                self.strategy.launch,
                 partial(self._work, call),
-                partial(handover.report, self, call),
-                partial(handover.receive, self, call),
+                partial(worker_result.report, self, call),
+                partial(worker_result.receive, self, call),
             )
         except KeyboardInterrupt as interrupt:
             self.say("Interrupted.")
@@ -306,10 +317,11 @@ class Trainer(TrainerServices):
         self._apply_global_settings()
         self._attach(call)
         try:
-            return self.run.execute()
+            with self.run.running() as loop:
+                return loop()
         finally:
             if self.run.loop is not None:
-                self.final_record = self.run.loop.places.frozen
+                self.final_record = self.run.loop.state.final
                 # Another fit begins at the start of an epoch: the next one, unless this one failed.
                 has_ended_epoch = self.state.finished and self.progress.phase != Phase.START
                 self.progress.start_epoch(self.progress.epoch + has_ended_epoch)

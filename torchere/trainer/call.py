@@ -1,0 +1,28 @@
+"""The arguments of one call of ``fit``, ``validate``, ``test`` or ``predict``."""
+
+from dataclasses import dataclass
+
+from torchere.module import Module
+from torchere.plugins.io.base import Location
+from torchere.trainer.loops.compiling import Compiler
+from torchere.trainer.sources import Sources
+from torchere.trainer.state import TRAIN, Stage
+
+
+@dataclass
+class Call:
+    """``stage`` is ``TRAIN`` for ``fit``."""
+
+    stage: Stage
+    module: Module
+    sources: Sources
+    ckpt_path: Location | None
+    weights_only: bool | None
+    return_predictions: bool = True
+    gather_predictions: bool = True
+    compiler: Compiler | None = None
+    """How the user compiled the module, if they did."""
+
+    @property
+    def fn(self) -> str:
+        return "fit" if self.stage == TRAIN else self.stage.name

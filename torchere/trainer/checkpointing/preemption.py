@@ -1,0 +1,69 @@
+"""Saving the work when the job is told to end."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torchere.errors import Preempted
+from torchere.plugins.environments import slurm
+
+if TYPE_CHECKING:
+    from torchere.trainer.trainer import Trainer
+
+FILE_NAME = "interrupted.ckpt"
+
+
+class Preemption:
+    """A signal only sets a flag. The ranks agree on it with their next update, and then act together.
+
+    SIGTERM saves and exits. Under Slurm, SIGUSR1 also puts the job back in the queue.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._previous: dict[int, Any] = {}
+        self.must_exit = False
+        self.must_requeue = False
+        self.is_saving = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        signals = [signal.SIGTERM, *([signal.SIGUSR1] if slurm.can_requeue() else [])]
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in signals}
+        try:
+            yield
+        except Preempted:
+            if self._trainer.world_size > 1:  # A late signal must not change the ranks' exit code.
+                self._previous = dict.fromkeys(self._previous, signal.SIG_IGN)
+            raise
+        finally:
+            for number, handler in self._previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, frame: Any) -> None:
+        if number == signal.SIGTERM:
+            self.must_exit = True
+        else:
+            self.must_requeue = True
+        if callable(users := self._previous.get(number)):
+            users(number, frame)
+
+    def save_and_exit(self, requeue: bool) -> NoReturn:
+        trainer, self.is_saving = self._trainer, True
+        callback = trainer.checkpoint_callback
+        folder = (callback and callback.dirpath) or os.path.join(trainer.log_dir, "checkpoints")
+        path = os.path.join(folder, FILE_NAME)
+        if trainer.weights_are_fit_to_save():
+            trainer.save_checkpoint(path)
+            trainer.strategy.checkpoint_io.teardown()
+            trainer.say(f'Told to end at step {trainer.global_step}. Saved {path}; resume with ckpt_path="last".')
+        if requeue and trainer.is_global_zero:
+            trainer.say(slurm.requeue())  # Only now, because Slurm then sends SIGTERM to every rank.
+        trainer.strategy.barrier()
+        raise Preempted

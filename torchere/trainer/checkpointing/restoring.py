@@ -1,0 +1,98 @@
+"""Giving each part of a run its state from a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torchere.checkpoint_format import load_weights
+from torchere.errors import CheckpointError
+from torchere.module import Module
+from torchere.plugins import NativeMixedPrecisionPlugin
+from torchere.plugins.io import mapped
+from torchere.plugins.io.base import Location
+from torchere.strategies import TrainingTypePlugin
+from torchere.trainer.checkpointing import lightning, migrations
+from torchere.trainer.checkpointing.parameter_groups import add_missing_groups
+from torchere.trainer.hook_table import Hooks
+from torchere.trainer.snapshots.training_state import CallbackStates
+
+if TYPE_CHECKING:
+    from torchere.trainer.trainer import Trainer
+
+
+def check_resumable(checkpoint: dict[str, Any], path: Location) -> None:
+    has_counters = lightning.is_lightnings(checkpoint) or "progress" in checkpoint.get("loops", {})
+    if "optimizer_states" not in checkpoint or not has_counters:
+        what = "no counters that torchere can read" if "optimizer_states" in checkpoint else "only weights"
+        raise CheckpointError(
+            f"{path} holds {what}, so fit cannot resume from it. To start from its weights, "
+            "build the model with load_from_checkpoint and leave ckpt_path out."
+        )
+
+
+def show_to_module(module: Module, checkpoint: dict[str, Any]) -> set[str]:
+    """Call its ``on_load_checkpoint``. Returns the names of the attributes which that has set."""
+    before = dict(vars(module))
+    mapped.call_hook(module.on_load_checkpoint, checkpoint)
+    return {name for name, value in vars(module).items() if value is not before.get(name)}
+
+
+def restore_weights(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """And the data module's state."""
+    module, datamodule = trainer.lightning_module, trainer.datamodule
+    load = partial(trainer.strategy.load_module_state, strict=module.strict_loading)
+    load_weights(module, mapped.borrow(checkpoint, "state_dict"), load, trainer.ckpt_path)
+    if datamodule is not None and (key := type(datamodule).__qualname__) in checkpoint:
+        datamodule.load_state_dict(checkpoint[key])
+
+
+def restore_training(trainer: Trainer, hooks: Hooks, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Restore optimizers, plugins and callbacks. Returns the fit loop's state, in the current format."""
+    precision = trainer.precision_plugin
+    _restore_optimizers(trainer, checkpoint)
+    _restore_strategy(trainer.strategy, checkpoint["loops"].get("strategy", {}), trainer.say)
+    if (key := type(precision).__qualname__) in checkpoint:
+        precision.load_state_dict(checkpoint[key])
+    hooks.callbacks_load_checkpoint(checkpoint)
+    CallbackStates(trainer.callbacks).load_state_dict(checkpoint["callbacks"])
+    if lightning.is_lightnings(checkpoint):
+        if isinstance(precision, NativeMixedPrecisionPlugin):
+            precision.load_state_dict(lightning.scaler_state(checkpoint))
+        return lightning.loop_state(checkpoint, trainer.strategy.data_parallel_size)
+    loops: dict[str, Any] = checkpoint["loops"]
+    return loops if "due_hooks" in loops else loops | {"due_hooks": migrations.due_hooks(checkpoint, hooks)}
+
+
+def _restore_strategy(strategy: TrainingTypePlugin, saved: dict[str, list[Any]], say: Callable[[str], None]) -> None:
+    for name, of_ranks in saved.items():
+        if name == type(strategy).__qualname__:
+            strategy.load_state_dict(of_ranks[strategy.global_rank if len(of_ranks) == strategy.world_size else 0])
+        else:
+            say(f"The checkpoint holds state of a {name}, which this run's {type(strategy).__qualname__} leaves out.")
+
+
+def _restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    optimizer_states = mapped.entry_for(trainer.strategy.load_optimizer_state, checkpoint, "optimizer_states")
+    added = checkpoint["loops"].get("added_groups") or [[]] * len(trainer.optimizers)
+    for optimizer, state, names in zip(trainer.optimizers, optimizer_states, added, strict=False):
+        add_missing_groups(trainer.lightning_module, optimizer, names, total=len(state.get("param_groups", ())))
+        if (saved := len(state.get("param_groups", ()))) > (own := len(optimizer.param_groups)):
+            raise CheckpointError(
+                f"The optimizer in {trainer.ckpt_path} has {saved} parameter groups, and this model's has {own}. If a "
+                "hook added layers too, build them from the start, frozen until they are wanted."
+            )
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    try:
+        for optimizer, state in zip(trainer.optimizers, optimizer_states, strict=True):
+            trainer.strategy.load_optimizer_state(optimizer, state)
+            vars(optimizer)["_opt_called"] = True  # Or a scheduler that is due first would warn of the order.
+        for scheduler, state in zip(schedulers, checkpoint["lr_schedulers"], strict=True):
+            scheduler.load_state_dict(state)
+    except (ValueError, KeyError) as error:
+        raise CheckpointError(
+            f"{trainer.ckpt_path} has {len(optimizer_states)} optimizers and "
+            f"{len(checkpoint['lr_schedulers'])} schedulers, which do not match this model's {len(trainer.optimizers)} "
+            f"and {len(schedulers)} ({error}). To train in another way, start from load_from_checkpoint."
+        ) from error

@@ -1,0 +1,213 @@
+"""Returning the fit loop to a saved state."""
+
+from collections.abc import Collection, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+from torchere.data.distributed_loader import DistributedLoader, Round
+from torchere.metric_objects import set_metric_states
+from torchere.seed import branch_off
+from torchere.trainer.checkpointing import migrations, resume_warnings
+from torchere.trainer.checkpointing.catching_up import CatchUpProgress
+from torchere.trainer.checkpointing.due_hooks import call_due_hooks, load_due_hooks
+from torchere.trainer.checkpointing.loop_state import LoopState
+from torchere.trainer.checkpointing.parameter_groups import adding_no_group_twice
+from torchere.trainer.checkpointing.repeated_hooks import repeat_epoch_start, undo
+from torchere.trainer.logging.accumulators import merge
+from torchere.trainer.snapshots import Snapshot
+from torchere.trainer.snapshots.random_state import RandomState
+from torchere.trainer.snapshots.training_state import OptimizerSettings
+from torchere.trainer.state import TRAIN, VALIDATE, Phase, Stage
+
+
+class Stopping(Protocol):
+    def agree(self) -> None: ...
+
+    def exit_if_signalled(self) -> None: ...
+
+
+class ResumedLoopState(LoopState):
+    """Restores the saved state when the loop reports the moments to which it belongs.
+
+    The order of an epoch was drawn as it began. So a resumed epoch begins again from the random state of that
+    moment, passes over the batches that are done, and only then takes the state of the moment of saving.
+    """
+
+    def load_state_dict(self, state: dict[str, Any], stopping: Stopping, restored_attributes: Collection[str]) -> None:
+        """``restored_attributes`` are those that the module's ``on_load_checkpoint`` has set."""
+        trainer, progress = self._trainer, self._progress
+        self._stopping, self._restored_attributes = stopping, restored_attributes
+        self._ranks: list[dict[str, Any]] = state["ranks"]
+        """Each saved rank's state, until the loop has returned to it."""
+        self._waiting = {key: state[key] for key in state.keys() & {"undo", "gradients"}}
+        """Applied only if training goes on: a run with nothing left to train ends as the saved one did."""
+        self._random_to_draw_order: dict[str, Any] = {}
+        self._random_on_arrival: dict[str, Any] = {}
+        vars(progress).update(state["progress"])
+        trainer.metrics.load_state_dict(self._mine["metrics"])
+        trainer.should_stop = state.get("should_stop", False)
+        self._due: dict[str, list[str]] = state["due_hooks"]
+        is_within_batches = progress.phase == Phase.BATCHES and progress.rounds > 0
+        progress.awaits_end_hooks = is_within_batches and "schedule" not in state and "random" in self._mine
+        for optimizer, count in zip(trainer.optimizers, state.get("group_counts", ()), strict=False):
+            del optimizer.param_groups[count:]  # The hook that added them as the epoch was cut short will run again.
+        if "schedule" in state:
+            OptimizerSettings(trainer.optimizers, trainer.lr_scheduler_configs).load_state_dict(state["schedule"])
+
+    @property
+    def _is_new_rank(self) -> bool:
+        return self._strategy.data_parallel_rank >= len(self._ranks)
+
+    @property
+    def _has_same_ranks(self) -> bool:
+        return len(self._ranks) == self._strategy.data_parallel_size
+
+    @property
+    def _mine(self) -> dict[str, Any]:
+        return self._ranks[0 if self._is_new_rank else self._strategy.data_parallel_rank]
+
+    # What the loop reports
+
+    def starting_fit(self) -> AbstractContextManager[None]:
+        return adding_no_group_twice(self._trainer.optimizers)
+
+    def open_loaders(self) -> None:
+        accelerator, self._random_at_reload = self._trainer.accelerator, self._mine.get("at_reload")
+        if self._random_at_reload and self._trainer.reload_dataloaders_every_n_epochs:
+            with Snapshot(RandomState(accelerator)):
+                accelerator.set_random_state(self._random_at_reload)
+                super().open_loaders()
+        else:
+            super().open_loaders()
+        for loader in self._loaders[TRAIN] if self._has_same_ranks else ():
+            loader.carry_over(self._mine.get("carried_over"))
+
+    @contextmanager
+    def starting_training(self) -> Iterator[None]:
+        with adding_no_group_twice(self._trainer.optimizers):
+            yield
+        if self._progress.epoch_is_over and "monitors" not in self._due:
+            self._progress.start_epoch(self._progress.epoch + 1)
+
+    def begin_epoch(self) -> DistributedLoader:
+        if not self._ranks:
+            return super().begin_epoch()
+        self._flags_at_first = self._flags.state_dict()
+        self._warn_if_inexact()
+        self._apply_waiting()
+        objects = self._saved_loader_objects()
+        if "random" in self._mine:
+            self._load_random_state(self._mine.get("at_epoch_start", self._mine["random"]), TRAIN, VALIDATE)
+            self._has_own_random_stream = not self._is_new_rank and self._mine.get("has_own_random_stream", True)
+        if self._progress.phase == Phase.START:
+            self._load_flags_and_metrics()
+            self._ranks = []
+            self._prepare_loader(objects)
+        else:
+            self._prepare_loader(objects)
+            self._return_into_epoch(self._loaders.train)
+        return self._loaders.train
+
+    def rounds_of(self, loader: DistributedLoader) -> Generator[Round, None, None]:
+        return self._rounds_from_saved(loader) if self._random_to_draw_order else loader.rounds()
+
+    def _rounds_from_saved(self, loader: DistributedLoader) -> Generator[Round, None, None]:
+        """This runs only when the first batch is asked for: the loop may validate, or stop, before that."""
+        self._random_on_arrival = self._random.state_dict()
+        self._load_random_state(self._random_to_draw_order, TRAIN)
+        self._random_to_draw_order = {}
+        yield from loader.rounds()
+
+    # The way back
+
+    def _warn_if_inexact(self) -> None:
+        trainer, mine = self._trainer, self._mine
+        trainer.say(resume_warnings.what_is_inexact(self._loaders, self._progress.epoch, mine, len(self._ranks)))
+        trainer.say(resume_warnings.what_is_unsaved(mine.get("unsaved", [])))
+
+    def _apply_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        if "undo" in waiting:
+            undo(self._trainer, waiting["undo"])
+        if "gradients" in waiting:
+            self._strategy.load_gradients(waiting["gradients"])
+
+    def _saved_loader_objects(self) -> dict[str, Any]:
+        loader, mine = self._loaders.train, self._mine
+        # Rank 0 alone walks a sharded sampler, so its state serves any number of ranks.
+        if not self._has_same_ranks and not loader.follows_any_layout:
+            return {}
+        return mine.get("loader_objects") or migrations.samplers_by_path(mine.get("samplers", []), loader)
+
+    def _load_random_state(self, state: dict[str, Any], *stages: Stage) -> None:
+        current = migrations.with_generators_by_path(state, self._loaders)
+        RandomState(self._trainer.accelerator, self._loaders, stages).load_state_dict(current)
+
+    def _load_flags_and_metrics(self) -> None:
+        metrics, mine, strategy = self._trainer.metrics, self._mine, self._strategy
+        metrics.load_state_dict(mine["metrics"])
+        self._flags.load_state_dict(mine.get("switches", {}))
+        self.note_flags()
+        taken_over = self._ranks[strategy.data_parallel_rank :: strategy.data_parallel_size]
+        self._collected.load([rank.get("collected", {}) for rank in taken_over], strategy.root_device)
+        if "totals" in mine:
+            metrics.load_totals(merge(rank["totals"] for rank in taken_over))
+        if self._has_same_ranks:
+            set_metric_states(self._module, mine["metric_objects"])
+
+    def _return_into_epoch(self, loader: DistributedLoader) -> None:
+        trainer, progress, mine, is_new_rank = self._trainer, self._progress, self._mine, self._is_new_rank
+        if progress.phase <= Phase.VALIDATION:
+            loader.set_epoch(progress.epoch)
+            self._repeat_epoch_start()
+        self._load_flags_and_metrics()
+        self._ranks = []
+        trainer.say(resume_warnings.what_is_uncalled(load_due_hooks(self._hooks, self._due)))
+        to_draw_order = self._random.state_dict()
+        # Within the batches, the training loader's own generators are brought along by passing over those done.
+        stages = (VALIDATE,) if progress.phase == Phase.BATCHES else (TRAIN, VALIDATE)
+        self._load_random_state(mine.get("random", to_draw_order), *stages)
+        if is_new_rank:
+            branch_off(self._strategy.data_parallel_rank)
+        if progress.phase == Phase.BATCHES:
+            report = CatchUpProgress(self._strategy, trainer.say, self._stopping.exit_if_signalled, progress.rounds)
+            progress.rounds = loader.seek(mine["position"], self._arrive, report)
+            if loader.is_seeking:
+                self._random_to_draw_order = to_draw_order
+            else:
+                self._load_random_state(to_draw_order, TRAIN)
+        self._call_due_hooks()
+
+    def _repeat_epoch_start(self) -> None:
+        """For the listeners that the saved run had called. The others have their first turn still to come."""
+        not_yet = self._due.get("on_train_epoch_start", ())
+        called = [
+            listener for key, listener in self._hooks.of[TRAIN].epoch_start.listeners.items() if key not in not_yet
+        ]
+        with adding_no_group_twice(self._trainer.optimizers):
+            repeat_epoch_start(self._trainer, called, self._restored_attributes)
+        self.note_epoch_start()
+
+    def _call_due_hooks(self) -> None:
+        if "on_train_epoch_start" in self._due:
+            self._hooks.of[TRAIN].epoch_start()
+            self.note_epoch_start()
+        elif self._due.keys() & {"on_train_round_end", "on_validation_end"}:
+            call_due_hooks(self._trainer, self._hooks)
+            self._stopping.agree()
+
+    def _arrive(self, came_the_same_way: bool) -> None:
+        """The loader has passed over the batches that are done."""
+        state, self._random_on_arrival = self._random_on_arrival, {}
+        self._load_random_state(state, VALIDATE)
+        self._trainer.say(None if came_the_same_way else resume_warnings.OTHER_BATCHES)
+
+    # Saving again, before the way back is complete
+
+    def _state_of_ranks(self) -> dict[str, Any]:
+        if not self._ranks:
+            return super()._state_of_ranks()
+        return {"progress": self._counters(0), "due_hooks": self._due, "ranks": self._ranks} | self._waiting
+
+    def _random_to_go_on_with(self) -> dict[str, Any]:
+        return self._random_on_arrival or super()._random_to_go_on_with()

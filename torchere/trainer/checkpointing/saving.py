@@ -1,0 +1,101 @@
+"""Collecting a checkpoint from the parts of a run, and writing it."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy
+
+from torchere.checkpoint_format import HEADER, with_plain_keys
+from torchere.errors import CheckpointError
+from torchere.hyperparameters import checkpoint_entries
+from torchere.plugins.io.base import Location
+from torchere.plugins.io.torch_io import file_system
+from torchere.trainer.checkpointing.finite_weights import non_finite_weights
+
+if TYPE_CHECKING:
+    from torchere.trainer.trainer import Trainer
+
+
+class CheckpointWriter:
+    """``on_save`` is the ``on_save_checkpoint`` hooks."""
+
+    def __init__(self, trainer: Trainer, on_save: Callable[[dict[str, Any]], Any]) -> None:
+        self._trainer, self._on_save = trainer, on_save
+        self.identity: dict[str, Any] = {}
+        """The hyperparameters before training could change them."""
+
+    def collect(self, weights_only: bool) -> dict[str, Any]:
+        """All ranks call this together."""
+        trainer, module, datamodule = self._trainer, self._trainer.lightning_module, self._trainer.datamodule
+        checkpoint: dict[str, Any] = {
+            **HEADER,
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "state_dict": with_plain_keys(trainer.strategy.module_state()),
+            "loops": {},
+            "model_class": type(module).__qualname__,
+            **checkpoint_entries(module),
+        }
+        if not weights_only and (loops := trainer.training_record()):
+            checkpoint |= self._training_state(loops)
+        if datamodule is not None:
+            checkpoint |= checkpoint_entries(datamodule, "datamodule_")
+            if state := datamodule.state_dict():
+                checkpoint[type(datamodule).__qualname__] = state
+        self._on_save(checkpoint)
+        return checkpoint
+
+    def _training_state(self, loops: dict[str, Any]) -> dict[str, Any]:
+        trainer = self._trainer
+        states = {
+            "callbacks": {c.state_key: state for c in trainer.callbacks if (state := c.state_dict())},
+            "optimizer_states": [trainer.strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
+            "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+            "loops": loops | ({"identity": self.identity} if any(self.identity.values()) else {}),
+        }
+        plain: dict[str, Any] = _without_numpy(states)
+        if precision_state := trainer.precision_plugin.state_dict():
+            plain[type(trainer.precision_plugin).__qualname__] = precision_state
+        return plain
+
+    def save(self, path: Location, weights_only: bool, storage_options: Any) -> None:
+        """Rank 0 writes. The others wait for it, and share its error if it fails."""
+        trainer, checkpoint = self._trainer, self.collect(weights_only)
+        failure = None
+        try:
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                logger.save()  # So that the logs reach as far as the checkpoint does.
+            trainer.strategy.save_checkpoint(checkpoint, os.fspath(path), storage_options)
+        except Exception as error:
+            failure = str(error)
+            raise
+        finally:
+            failure = trainer.strategy.broadcast(failure)
+        if failure is not None:
+            raise CheckpointError(failure)
+
+    def save_alone(self, path: Location, weights_only: bool, storage_options: Any) -> None:
+        """For rank 0 after a run, when the other ranks do not join in."""
+        strategy = self._trainer.strategy
+        system, inner = file_system(path, storage_options)
+        if system.exists(inner) and self.spoilt_weights():
+            raise CheckpointError(f"The weights are no longer finite, so {path} is kept as it is.")
+        strategy.save_checkpoint(self.collect(weights_only), os.fspath(path), storage_options)
+        strategy.checkpoint_io.teardown()
+
+    def spoilt_weights(self) -> set[str]:
+        """Those of this rank that training has made NaN or infinite."""
+        return set(non_finite_weights(self._trainer.lightning_module)) - set(self._trainer.infinite_from_the_start)
+
+
+def _without_numpy(value: Any) -> Any:
+    """A schedule written with numpy leaves its scalars in the optimizer, and they would not load safely."""
+    if isinstance(value, (numpy.generic, numpy.ndarray)) and value.ndim == 0:
+        return value.item()
+    if type(value) in (dict, Counter):
+        return type(value)({_without_numpy(key): _without_numpy(item) for key, item in value.items()})
+    return type(value)(map(_without_numpy, value)) if type(value) in (list, tuple) else value

@@ -1,0 +1,1 @@
+"""What ``self.log`` records: accumulating values, reducing them over the ranks, and writing them."""

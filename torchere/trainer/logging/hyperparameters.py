@@ -1,0 +1,41 @@
+"""Logging a run's hyperparameters, and warning of those that do not belong in a checkpoint."""
+
+from collections.abc import Sequence
+
+from torchere.errors import warn
+from torchere.hyperparameters import HyperparametersMixin, storable
+from torchere.large_values import LARGE, size_of
+from torchere.loggers import Logger
+
+_MB = 2**20
+
+
+def log_hyperparameters(owners: Sequence[HyperparametersMixin], loggers: Sequence[Logger]) -> None:
+    logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
+    for logger in loggers if logged else ():
+        logger.log_hyperparams(logged)
+
+
+def warn_of_left_out(owners: Sequence[HyperparametersMixin]) -> None:
+    for owner in owners:
+        if left_out := storable(owner.hparams)[1]:
+            warn(
+                f"Checkpoints will leave out these hyperparameters of {type(owner).__name__}, which are not plain "
+                f"data: {', '.join(left_out)}. Pass them to load_from_checkpoint. To silence this, call "
+                f"save_hyperparameters(ignore={left_out})."
+            )
+
+
+def warn_of_large(owners: Sequence[HyperparametersMixin]) -> None:
+    """``save_hyperparameters()`` keeps every argument, and so may put the training data into each checkpoint."""
+    total, fixes = 0, []
+    for owner in owners:
+        sizes = {name: size_of(value) for name, value in storable(owner.hparams)[0].items()}
+        total += sum(sizes.values())
+        if large := [name for name, size in sizes.items() if size >= LARGE]:
+            fixes.append(f"save_hyperparameters(ignore={large}) in {type(owner).__name__}")
+    if fixes and total >= _MB:
+        warn(
+            f"Every checkpoint will hold {total / _MB:.1f} MB of hyperparameters, which may be your data. To leave "
+            f"the large ones out, call {' and '.join(fixes)}, and pass them to load_from_checkpoint by keyword."
+        )

@@ -1,0 +1,177 @@
+"""Automatic optimisation: ``training_step`` returns a loss, and the Trainer does the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchere.batches.step_output import loss_weight, training_loss
+from torchere.data.distributed_loader import NO_BATCH
+from torchere.errors import ConfigurationError
+from torchere.hooks import overrides
+from torchere.module import Module
+from torchere.optimization.optimizers import needs_closure
+from torchere.strategies import TrainingTypePlugin
+from torchere.trainer.hook_table import Hooks
+from torchere.trainer.loops.optimization import Optimization
+from torchere.trainer.loops.steps import Steps
+from torchere.trainer.loops.stopping import Stopping
+from torchere.trainer.loops.uneven import UnevenGuard, UnevenRound, dummy_hook, dummy_step
+
+if TYPE_CHECKING:
+    from torchere.trainer.trainer import Trainer
+
+
+class AutomaticOptimization(Optimization):
+    def __init__(self, trainer: Trainer, hooks: Hooks, steps: Steps, stopping: Stopping, guard: UnevenGuard) -> None:
+        super().__init__(trainer, hooks, steps, stopping, guard)
+        (self.optimizer,) = trainer.optimizers
+        has_own_zero_grad = overrides(self.module, "optimizer_zero_grad", Module)
+        self._zero_grad = self._call_users_zero_grad if has_own_zero_grad else self.update.zero_grad
+        self._has_own_clipping = overrides(self.module, "configure_gradient_clipping", Module)
+        self._has_own_step = overrides(self.module, "optimizer_step", Module)
+        self._all_must_step = self.strategy.needs_every_rank_to_step
+        self._needs_closure = needs_closure(self.optimizer)
+        self._keeps_loss = self._has_own_step or trainer.progress_bar_callback is not None
+        self._index = 0
+        self._accumulate = 1
+        self._stepped: bool | Tensor = False
+        # Only for an optimizer that needs a closure: this update's batches, and the sum of weight * loss over them.
+        self._batches: list[tuple[Any, int, int | None]] = []
+        self._weighted_loss = 0.0
+
+    def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_last: bool) -> Any:
+        self._index = index
+        if not self.pending:
+            self._accumulate = self.trainer.accumulate_grad_batches
+        dummy = uneven.batch if uneven and self._all_must_step else NO_BATCH  # All ranks take part in sending it.
+        output = loss = None
+        if batch is not NO_BATCH:
+            args = (batch, index)[: self.arity]
+            output = self.guard.call(self.run_step, self.step, args) if uneven else self.run_step(self.step, args)
+            if self.trainer.metrics.from_replicas:
+                self.trainer.metrics.join_replicas()
+            loss = training_loss(output)
+        samples = 1 if size is None else size
+        weight = 0 if loss is None else samples if output is loss else loss_weight(output, samples)
+        if not weight and self._all_must_step:
+            loss = self._loss_for_other_ranks(batch, loss, dummy)
+        self._backward(loss, weight, is_last)
+        if self._needs_closure:
+            self._batches.append((batch, index, size))
+        if not weight and not self.pending and (uneven or batch is not NO_BATCH):
+            self._after_others_backward()
+        return output
+
+    def _backward(self, loss: Tensor | None, weight: float, is_last: bool) -> None:
+        trainer, update, is_first = self.trainer, self.update, not self.pending
+        if is_first:
+            if self.hooks.before_zero_grad:
+                self.hooks.before_zero_grad(self.optimizer)
+            self._zero_grad(self.optimizer)
+            self._batches, self._weighted_loss = [], 0.0
+            update.weights.typical = trainer.progress.unit_weight
+            update.weights.begin(self._accumulate)
+        if loss is not None and weight:
+            if self._keeps_loss:
+                trainer.metrics.latest_loss = loss.detach()
+            if self._needs_closure:
+                self._weighted_loss += (1 if update.weights.equal else weight) * loss.item()
+        is_last = is_last or self.pending + 1 >= self._accumulate
+        update.add(self.optimizer, loss, weight, is_last, self.stopping.requests() if self.has_other_ranks else ())
+        self.pending = 0 if is_last else self.pending + 1
+        if self.is_compiled and is_first and not is_last:
+            self.copy_gradients_out_of_graph()
+
+    def finish_update(self) -> None:
+        update, progress = self.update, self.trainer.progress
+        self.stop_requests = update.votes
+        if update.weights.total > 0:
+            update.finish_gradients(self.optimizer)
+            if self._has_own_clipping or self.trainer.gradient_clip_val:
+                self._clip()
+            if self._has_own_step:
+                self.module.optimizer_step(progress.epoch, self._index, self.managed[0], self._closure())
+            else:
+                self._stepped = update.step(self.optimizer, self._closure() if self._needs_closure else None)
+            if self.precision.scales_loss:
+                update.end()
+            progress.unit_weight = update.weights.typical
+        self._batches = []
+        progress.updates += 1
+        progress.global_step += 1
+        # Reading _stepped may wait for the device, so it is read only where a scheduler depends on it.
+        if self.schedulers.any_per_step:
+            if self._stepped:
+                progress.stepped_in_epoch = True
+                self.schedulers.step("step", progress.global_step)
+        elif not progress.stepped_in_epoch:
+            progress.stepped_in_epoch = not self.trainer.lr_scheduler_configs or bool(self._stepped)
+        self._stepped = False
+
+    def _clip(self) -> None:
+        limit, algorithm = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm
+        if self._has_own_clipping:
+            self.module.configure_gradient_clipping(self.optimizer, limit, algorithm)
+        elif limit:
+            self.update.clip(self.optimizer, limit, algorithm or "norm")
+
+    def flush(self) -> None:
+        self._backward(None, 0, is_last=True)
+        self.finish_update()
+
+    # A rank with nothing to add
+
+    def _loss_for_other_ranks(self, batch: Any, loss: Tensor | None, dummy: Any) -> Tensor | None:
+        """A loss of weight 0, for a training type whose other ranks cannot get through backward without this one."""
+        if batch is NO_BATCH and dummy is NO_BATCH:
+            return None
+        if batch is NO_BATCH:
+            with dummy_step(self.trainer, dummy):
+                loss = training_loss(self.guard.call(self.run_step, self.step, (dummy, self._index)[: self.arity]))
+        if loss is None or not (batch is NO_BATCH or loss.isfinite()):
+            raise ConfigurationError(
+                f"Under strategy={self.strategy.strategy_name!r} a rank cannot skip a batch, because the others need "
+                'its share of the model. Run the model, and return a finite "loss" with "loss_weight": 0.'
+            )
+        return loss
+
+    def _after_others_backward(self) -> None:
+        """This rank has received the others' gradients, and its hooks must treat them as theirs do."""
+        if self.hooks.after_backward and self.has_other_ranks and self.update.weights.total:
+            with dummy_hook(self.trainer, None):
+                self.hooks.after_backward()
+
+    # A module or an optimizer that does part of the update itself
+
+    def _call_users_zero_grad(self, optimizer: Optimizer) -> None:
+        given: Any = self.managed[0] if overrides(self.strategy, "zero_grad", TrainingTypePlugin) else optimizer
+        self.module.optimizer_zero_grad(self.trainer.current_epoch, self._index, given)
+
+    def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> None:
+        self._stepped |= self.update.step(optimizer, closure, **kwargs)
+
+    def _closure(self) -> Callable[[], Tensor | None]:
+        """The first call returns the loss already computed. Later calls run forward and backward again."""
+        calls = 0
+
+        def closure() -> Tensor | None:
+            nonlocal calls
+            calls += 1
+            if not self._needs_closure:
+                return self.trainer.metrics.latest_loss
+            if calls > 1:
+                batches = self._batches
+                for number, (batch, index, size) in enumerate(batches, 1):
+                    self.run_batch(batch, index, size, None, is_last=number == len(batches))
+                self.update.finish_gradients(self.optimizer)
+                self._clip()
+            # A line search must see one loss, or the ranks would take different steps.
+            loss = self.update.weights.mean_of(self._weighted_loss)
+            return torch.tensor(loss, dtype=torch.promote_types(self.module.dtype, torch.float32))
+
+        return closure
