@@ -2,8 +2,9 @@
 
 import sys
 import warnings
+import weakref
 from pathlib import Path
-from typing import Any
+from types import TracebackType
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -42,14 +43,37 @@ def warn(message: str) -> None:
 
 
 def hide_if_uncaught(shown: BaseException) -> None:
-    """The program may still catch this exception, but if it ends on it, no traceback is printed."""
-    vars(shown)["_already_shown"] = True
-    if not hasattr(sys.excepthook, "hides_repeats"):
-        previous = sys.excepthook
+    """The program may still catch this exception, but if it ends on it, no traceback is printed.
 
-        def hook(kind: Any, error: BaseException, frames: Any) -> None:
-            if not hasattr(error, "_already_shown"):
-                previous(kind, error, frames)
+    Only ``sys.excepthook`` can do that: a ``SystemExit`` in the exception's place would be silent too, but would get
+    past the program's ``except`` clause. The hook is removed once the program has caught the exception and let it go.
+    """
+    hook = sys.excepthook if isinstance(sys.excepthook, _HidingHook) else _HidingHook()
+    hook.hide(shown)
+    sys.excepthook = hook
 
-        vars(hook)["hides_repeats"] = True
-        sys.excepthook = hook
+
+class _Marker:
+    """Kept on an exception, and freed with it. Python's own exceptions cannot be referred to weakly."""
+
+
+class _HidingHook:
+    """A ``sys.excepthook`` that passes over marked exceptions, and stays only while one of them is alive."""
+
+    def __init__(self) -> None:
+        self._previous = sys.excepthook
+        self._marked = 0
+
+    def __call__(self, kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        if not hasattr(error, "_already_shown"):
+            self._previous(kind, error, frames)
+
+    def hide(self, error: BaseException) -> None:
+        self._marked += 1
+        marker = vars(error)["_already_shown"] = _Marker()
+        weakref.finalize(marker, self._forget_one)
+
+    def _forget_one(self) -> None:
+        self._marked -= 1
+        if not self._marked and sys.excepthook is self:  # A hook that the program has installed since must stay.
+            sys.excepthook = self._previous
