@@ -1,7 +1,12 @@
 """torch's private operations on tensors."""
 
+import weakref
+
 import torch
 from torch import Tensor
+
+LAYOUT_LOADER = ("torch.serialization", "_get_layout")
+"""The module and the name of the function that a pickled ``torch.layout`` calls when it is loaded."""
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:
@@ -23,3 +28,8 @@ def stored_values(tensor: Tensor) -> Tensor:
 def change_count(tensor: Tensor) -> int | None:
     """A number that grows whenever the tensor is changed in place. Inference tensors have none."""
     return None if tensor.is_inference() else tensor._version
+
+
+def can_be_swapped(tensor: Tensor) -> bool:
+    """Whether no graph or weak reference holds the tensor. ``torch.utils.swap_tensors`` tells that only by raising."""
+    return not weakref.getweakrefs(tensor) and tensor._use_count() <= 1  # type: ignore[attr-defined]

@@ -1,0 +1,20 @@
+"""The private state of modules that torch's ``fully_shard`` has sharded."""
+
+from typing import Any
+
+
+def set_precision_policy(unit: Any, policy: Any) -> None:
+    """Give a resharded unit another ``MixedPrecisionPolicy``. FSDP's public interface sets one only once."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    group.mp_policy = policy
+    for parameter in group.fsdp_params:
+        parameter.all_gather_outputs = []  # They are made again, in the new type.
+        vars(parameter).pop("_unsharded_param", None)
+    group._init_mp_dtypes()
+    if group._orig_dtype is None:  # All are frozen. If a hook thaws them, their gradients must be cast back too.
+        group._orig_dtype, group._reduce_dtype = group.fsdp_params[0].orig_dtype, policy.reduce_dtype
+
+
+def shard_copy_stream(root: Any) -> Any:
+    """The stream on which FSDP reads the shards that it is about to gather. It has no public way to wait for that."""
+    return root._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream

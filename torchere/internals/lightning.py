@@ -1,0 +1,9 @@
+"""The private keys in the checkpoints that Lightning writes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def batches_that_stepped(fit_loop: Mapping[str, Any]) -> int:
+    """From ``checkpoint["loops"]["fit_loop"]``. The public ``global_step`` counts each optimizer's steps instead."""
+    return int(fit_loop["epoch_loop.state_dict"]["_batches_that_stepped"])
