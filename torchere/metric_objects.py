@@ -10,11 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from torchere.batches.nesting import map_tensors
+from torchere.internals.torchmetrics import (
+    forget_computed_value,
+    last_forward_value,
+    set_last_forward_value,
+    set_update_count,
+)
 
 
 def is_metric(value: Any) -> bool:
     package = sys.modules.get("torchmetrics")
     return package is not None and isinstance(value, package.Metric)
+
+
+def is_composed_metric(value: Any) -> bool:
+    """Whether it is the result of arithmetic on metrics, such as ``precision + recall``."""
+    module = sys.modules.get("torchmetrics.metric")
+    return module is not None and isinstance(value, module.CompositionalMetric)
 
 
 def holds_metric_state(value: Any) -> bool:
@@ -40,13 +52,14 @@ def set_metric_states(module: nn.Module, states: dict[str, Any]) -> None:
         metric, (updates, values) = metrics[path], states[path]
         for name, value in values.items():
             setattr(metric, name, map_tensors(value, partial(Tensor.to, device=metric.device, copy=True)))
-        metric._update_count, metric._computed = updates, None
+        set_update_count(metric, updates)
+        forget_computed_value(metric)
 
 
 def drop_graphs(module: nn.Module) -> None:
     """A metric keeps its latest step's value, and with that the step's graph and its tensors on the device."""
     for metric in filter(is_metric, module.modules()):
-        vars(metric)["_forward_cache"] = map_tensors(metric._forward_cache, Tensor.detach)
+        set_last_forward_value(metric, map_tensors(last_forward_value(metric), Tensor.detach))
 
 
 class SharedMetric(nn.Module):
@@ -68,7 +81,7 @@ class SharedMetric(nn.Module):
         with self._lock:
             result = self._call(self.target, *args, **kwargs)
             # What self.log(name, metric) reports for this step, before another replica overwrites it.
-            self._last.update({m: m._forward_cache for m in self.target.modules() if is_metric(m)})
+            self._last.update({m: last_forward_value(m) for m in self.target.modules() if is_metric(m)})
         return result
 
     def last_value(self) -> Any:

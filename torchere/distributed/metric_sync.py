@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import nn
 
 from torchere.batches.nesting import move_to_device
-from torchere.metric_objects import is_metric
+from torchere.internals.torchmetrics import replace_sync, replaced_sync, restore_sync, state_reductions
+from torchere.metric_objects import is_composed_metric, is_metric
 
 Gather = Callable[[Any, str], list[Any]]
 """A training type's ``gather_data_parallel``."""
@@ -23,24 +24,25 @@ Gather = Callable[[Any, str], list[Any]]
 
 def install(module: nn.Module, gather: Gather) -> None:
     for metric in filter(is_metric, module.modules()) if dist.is_available() and dist.is_initialized() else ():
-        is_stock = "_sync_dist" not in vars(metric) and metric.dist_sync_fn is None and metric.process_group is None
-        if is_stock and hasattr(metric, "_reductions") and type(metric).__name__ != "CompositionalMetric":
-            vars(metric)["_sync_dist"] = partial(_sync, metric, gather)
+        is_stock = replaced_sync(metric) is None and metric.dist_sync_fn is None and metric.process_group is None
+        if is_stock and not is_composed_metric(metric):  # That has no state of its own, and its operands sync.
+            replace_sync(metric, partial(_sync, metric, gather))
 
 
 def remove(module: nn.Module) -> None:
     for metric in filter(is_metric, module.modules()):
-        if getattr(vars(metric).get("_sync_dist"), "func", None) is _sync:
-            del vars(metric)["_sync_dist"]
+        if getattr(replaced_sync(metric), "func", None) is _sync:
+            restore_sync(metric)
 
 
 def _sync(metric: Any, gather: Gather, *_: Any, **__: Any) -> None:
-    mine = move_to_device({name: getattr(metric, name) for name in metric._reductions}, torch.device("cpu"))
+    reductions = state_reductions(metric)
+    mine = move_to_device({name: getattr(metric, name) for name in reductions}, torch.device("cpu"))
     gathered = gather((metric.update_called, mine), f"{type(metric).__name__}.compute()")
     if len(gathered) == 1:
         return
     states = [state for updated, state in gathered if updated] or [state for _, state in gathered]
-    for name, reduction in metric._reductions.items():
+    for name, reduction in reductions.items():
         parts = move_to_device([state[name] for state in states], metric.device)
         merged = [item for part in parts for item in part] if isinstance(parts[0], list) else torch.stack(parts)
         setattr(metric, name, reduction(merged) if reduction and len(merged) else merged)
