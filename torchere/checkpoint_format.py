@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from torchere.errors import CheckpointError
+from torchere.internals.compiler import uncompiled_name
 from torchere.version import __version__
 from torchere.weight_loading import load_all_or_nothing
 
@@ -35,24 +36,20 @@ def check_format(checkpoint: Any, path: Any) -> None:
 
 def with_plain_keys(state: Mapping[str, Any]) -> dict[str, Any]:
     """A module's ``state_dict`` as it would be had none of its parts been compiled."""
-    return _renamed(state, _plain)
+    return _renamed(state, uncompiled_name)
 
 
 def load_weights(module: nn.Module, state: Mapping[str, Any], load: Callable[[dict[str, Any]], Any], path: Any) -> None:
     """Have ``load`` put a checkpoint's weights into the module. If they do not fit, it keeps those that it had."""
-    own_names = {_plain(name): name for name in module.state_dict()}
+    own_names = {uncompiled_name(name): name for name in module.state_dict()}
     try:
-        load_all_or_nothing(module, _renamed(state, lambda name: own_names.get(_plain(name), name)), load)
+        load_all_or_nothing(module, _renamed(state, lambda name: own_names.get(uncompiled_name(name), name)), load)
     except RuntimeError as error:
         details = textwrap.shorten(str(error).partition("\n")[2] or str(error), 600)
         raise CheckpointError(
             f"The weights in {path} do not fit this {type(module).__name__}. {details} Check the path and the "
             "model's arguments. To load only the keys that both have, set strict_loading = False on the module."
         ) from None
-
-
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torchere.batches.nesting import is_sharded, local_part
+from torchere.internals.modules import buffer_slots, child_slots, has_loading_code, parameter_slots
 from torchere.plugins.io.mapped import copy_into_memory, may_lend_to
 from torchere.strategies.base import TrainingTypePlugin
 
@@ -64,13 +65,12 @@ def _plainly_loaded(module: nn.Module, own: dict[str, Tensor]) -> set[str]:
 
 
 def _plain_names(layer: nn.Module, prefix: str) -> list[str]:
-    has_hooks = layer._load_state_dict_pre_hooks or layer._load_state_dict_post_hooks
-    if has_hooks or _overrides(layer, "_load_from_state_dict"):  # Such code sees the submodules' weights too.
+    if has_loading_code(layer):  # Such code sees the submodules' weights too.
         return []
     names = []
     if not _overrides(layer, "set_extra_state"):  # It runs after the layer's own tensors are loaded, and may use them.
-        names += [prefix + name for name in chain(layer._parameters, layer._buffers)]
-    for name, child in layer._modules.items():
+        names += [prefix + name for name in chain(parameter_slots(layer), buffer_slots(layer))]
+    for name, child in child_slots(layer).items():
         if child is not None:
             names += _plain_names(child, f"{prefix}{name}.")
     return names

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchere.accelerators.base import Accelerator
+from torchere.internals.devices import free_cublas_workspaces
 from torchere.registry import Registry
 
 # Otherwise a program's own torch.cuda.is_available() starts the driver, and ranks that a notebook forks cannot use it.
@@ -31,5 +32,5 @@ class CUDAAccelerator(Accelerator):
 
     def teardown(self, optimizers: Sequence[Optimizer] = ()) -> None:
         if torch.cuda.is_initialized():
-            torch._C._cuda_clearCublasWorkspaces()  # Tens of MiB for each stream and thread that multiplied matrices.
+            free_cublas_workspaces()
         super().teardown(optimizers)

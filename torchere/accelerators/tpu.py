@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchere.accelerators.base import Accelerator
+from torchere.internals.devices import count_tpu_chips
 
 
 class TPUAccelerator(Accelerator):
@@ -22,11 +23,7 @@ class TPUAccelerator(Accelerator):
 
     @classmethod
     def is_present(cls) -> bool:
-        if not find_spec("torch_xla"):
-            return False
-        from torch_xla._internal import tpu
-
-        return bool(tpu.num_available_chips())  # Its neighbours there would ask a cloud's metadata server.
+        return bool(find_spec("torch_xla") and count_tpu_chips())
 
     @classmethod
     def auto_device_count(cls) -> int:

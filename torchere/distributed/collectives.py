@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchere.distributed import collective_log
 from torchere.errors import ConfigurationError, RankError
+from torchere.internals.distributed import broadcast_in_buckets
 
 Layout = tuple[torch.Size, torch.dtype]
 
@@ -77,7 +78,7 @@ def copy_from(src: int, tensors: Iterable[Tensor]) -> None:
     """Overwrite the tensors with those of rank ``src``, unseen by autograd."""
     if data := [tensor.data for tensor in tensors]:
         collective_log.note("copying weights or buffers")
-        dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), data, _BUCKET_BYTES, src)
+        broadcast_in_buckets(data, src, _BUCKET_BYTES)
 
 
 @contextmanager

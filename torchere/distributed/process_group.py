@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torchere.distributed import collective_log, gloo_interface
 from torchere.distributed.agreement import fingerprint, is_unanimous
 from torchere.errors import ConfigurationError, LostContact, RankError
+from torchere.internals.distributed import default_store
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.environments.torchelastic import without_stale_keys
 
@@ -78,7 +79,7 @@ def _adopt(environment: ClusterEnvironment, timeout: timedelta) -> None:
 
 def _interface_of_adopted_group(timeout: timedelta) -> str | None:
     """For a group that the program made, only the store tells where rank 0 is, and one kept in a file does not."""
-    store = server = dist.distributed_c10d._get_default_store()
+    store = server = default_store()
     while isinstance(server, dist.PrefixStore):
         server = server.underlying_store
     if not isinstance(server, dist.TCPStore):

@@ -16,6 +16,7 @@ from torchere.batches.nesting import map_tensors, tensors_in
 from torchere.devices import make_current
 from torchere.distributed import collective_log, collectives, process_group
 from torchere.errors import ConfigurationError, RankError
+from torchere.internals.ddp import ignored_names
 from torchere.plugins.environments import (
     ClusterEnvironment,
     LocalEnvironment,
@@ -197,5 +198,5 @@ class DistributedStrategy(ParallelStrategy):
 
     def shared_buffers(self) -> list[Tensor]:
         """The buffers that all ranks hold in common."""
-        ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
+        ignored = ignored_names(self.module)
         return [buffer for name, buffer in self.module.named_buffers() if name not in ignored]

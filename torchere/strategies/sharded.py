@@ -12,6 +12,7 @@ from torchere.distributed import collectives, process_group
 from torchere.distributed.agreement import agree_and_compare
 from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError
+from torchere.internals.fairscale import limit_gradients_under_way, remove_gradient_hooks
 from torchere.strategies.base import Backward
 from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
 
@@ -61,16 +62,9 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
         self.model = self._wrapper = ShardedDataParallel(
             passthrough, sharded, broadcast_buffers=False, sync_models_at_startup=False, reduce_buffer_size=0
         )
-        self._wrapper._try_consume_work_handle = self._wait_for_earlier_gradients
+        limit_gradients_under_way(self._wrapper, _GRADIENTS_UNDER_WAY)
         self._wrapper.refresh_trainable()  # It copies all weights, which in the first step would be held twice.
         return [sharded]
-
-    def _wait_for_earlier_gradients(self) -> None:
-        """fairscale never waits, so where backward outruns the network, a rank would hold all gradients after all."""
-        while len(self._wrapper._work_handles) > _GRADIENTS_UNDER_WAY:
-            sending = self._wrapper._work_handles.popleft()
-            sending.handle.wait()
-            sending.callback()
 
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
         with self._wrapper.no_sync():
@@ -124,8 +118,7 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
 
     def teardown(self) -> None:
         if wrapper := vars(self).pop("_wrapper", None):
-            wrapper.training = False  # In which state it removes its hooks.
-            wrapper._setup_backward_hooks()
+            remove_gradient_hooks(wrapper)
             for parameter in self._parameters:
                 parameter.data = parameter.data.clone()  # Out of fairscale's flat buffer.
                 del vars(parameter)[GRADIENT_IS_WITH_OWNER]

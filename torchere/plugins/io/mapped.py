@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchere.batches.nesting import tensors_in
+from torchere.internals.optimizers import has_load_pre_hooks
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -154,7 +155,7 @@ def load_into_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     torch's own method copies tensors straight to their parameter's device, and keeps those that are there already.
     """
     is_torchs_own = getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
-    if not is_torchs_own or optimizer._optimizer_load_state_dict_pre_hooks:
+    if not is_torchs_own or has_load_pre_hooks(optimizer):
         copy_into_memory(state)
     optimizer.load_state_dict(state)
     copy_into_memory([list(optimizer.state.values()), optimizer.param_groups])

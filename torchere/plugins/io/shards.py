@@ -19,6 +19,7 @@ from torch import Tensor
 
 from torchere.batches.nesting import is_sharded, leaves, map_tensors
 from torchere.errors import CheckpointError
+from torchere.internals.tensors import LAYOUT_LOADER
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system, sync
 
@@ -106,7 +107,7 @@ class _IndexChecker(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-_HELPERS = {("torch", "Size"), ("torch.serialization", "_get_layout")}
+_HELPERS = {("torch", "Size"), LAYOUT_LOADER}
 
 
 def remove(path: str, keep: str = "") -> None:

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchere.errors import ConfigurationError
+from torchere.internals.apex import unpatch_torch
+from torchere.internals.modules import state_dict_hooks
+from torchere.internals.tensors import multiply_all
 from torchere.plugins.precision.base import MixedPrecisionPlugin
 from torchere.registry import Registry
 
@@ -62,7 +65,7 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
     def connect(self, module: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:
         self._module = module
         self._weights = {optimizer: list(self.main_params(optimizer)) for optimizer in optimizers}
-        self._unpatched = [(part, vars(part).get("forward"), {*part._state_dict_hooks}) for part in module.modules()]
+        self._unpatched = [(part, vars(part).get("forward"), {*state_dict_hooks(part)}) for part in module.modules()]
         # Apex casts a model's inputs in its forward, and a step may well call self.net and not self.
         networks = list(_networks(module))
         self.amp.initialize(networks, list(optimizers) or None, opt_level=self.amp_level, **self.amp_options)
@@ -106,7 +109,7 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
         self._skips[optimizer] = vars(optimizer).get("step") is not step
         waiting = [grad for other in self._weights if other not in self._skips for grad in self.gradients(other)]
         if waiting and self._scale() != scale:
-            torch._foreach_mul_(waiting, self._scale() / scale)
+            multiply_all(waiting, self._scale() / scale)
 
     def _scale(self) -> float:
         return float(self.amp.state_dict()["loss_scaler0"]["loss_scale"])
@@ -138,10 +141,10 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
         for part, forward, hooks in self._unpatched:
             vars(part).pop("forward", None)
             vars(part).update({"forward": forward} if forward else {})
-            for key in part._state_dict_hooks.keys() - hooks:
-                del part._state_dict_hooks[key]
-        if self.amp_level == "O1":  # Which patches torch itself.
-            import_module("apex.amp._amp_state")._amp_state.handle._deactivate()
+            for key in state_dict_hooks(part).keys() - hooks:
+                del state_dict_hooks(part)[key]
+        if self.amp_level == "O1":
+            unpatch_torch()
         del self._on_load, self._unpatched
         self._module, self._weights, self._skips = None, {}, {}
 

@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import SGD, Optimizer
 
+from torchere.internals.optimizers import reads_found_inf, set_reads_found_inf
+from torchere.internals.tensors import divide_all, stored_values
+
 
 class ScaledStep:
     """Making one unscales the gradients. The scaler sees it in place of the optimizer, whose step may be a plugin's."""
 
     found_inf: Tensor
-    """The scaler sets it for the length of ``step``, if ``_step_supports_amp_scaling`` is true."""
+    """The scaler sets it for the length of ``step``, if the optimizer skips by itself."""
 
     def __init__(self, optimizer: Optimizer, scaler: GradScaler) -> None:
         self._optimizer, self._scaler = optimizer, scaler
@@ -23,7 +26,8 @@ class ScaledStep:
             on_host = [parameter for parameter in trained if parameter.is_cpu]
             trained = [*on_device, _unscale_on_host(on_host, scaler, on_device[0].device)]
         self.param_groups = [{"params": trained}]
-        self._step_supports_amp_scaling = bool(on_device) and scaler.is_enabled() and _skips_by_itself(optimizer)
+        self._optimizer_skips = bool(on_device) and scaler.is_enabled() and _skips_by_itself(optimizer)
+        set_reads_found_inf(self, self._optimizer_skips)
         scaler.unscale_(self)  # type: ignore[arg-type]
 
     def step_if_finite(self, step: Callable[[], Any]) -> bool | Tensor:
@@ -33,7 +37,7 @@ class ScaledStep:
 
     def step(self, step: Callable[[], Any]) -> bool | Tensor:
         """Called by the scaler: only for finite gradients, unless the optimizer skips by itself."""
-        if not self._step_supports_amp_scaling:
+        if not self._optimizer_skips:
             step()
             return True
         optimizer: Any = self._optimizer
@@ -48,7 +52,7 @@ class ScaledStep:
 def _skips_by_itself(optimizer: Optimizer) -> bool:
     """Whether its kernel reads the scaler's ``found_inf``, as those of torch's fused optimizers do."""
     groups = optimizer.param_groups
-    if not getattr(optimizer, "_step_supports_amp_scaling", False) or not all(group.get("fused") for group in groups):
+    if not reads_found_inf(optimizer) or not all(group.get("fused") for group in groups):
         return False
     # If fused SGD skips its first step, it keeps uninitialised memory as its momentum.
     return not isinstance(optimizer, SGD) or all(
@@ -64,8 +68,8 @@ def _unscale_on_host(parameters: list[Tensor], scaler: GradScaler, device: torch
 
     Returns a stand-in for them on the device, whose gradient is infinite if any of theirs was.
     """
-    gradients = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
-    torch._foreach_div_(gradients, scaler.get_scale())
+    gradients = [stored_values(p.grad) for p in parameters if p.grad is not None]
+    divide_all(gradients, scaler.get_scale())
     stand_in = torch.zeros((), device=device)
     stand_in.grad = torch.full_like(stand_in, 0 if all(grad.isfinite().all() for grad in gradients) else torch.inf)
     return stand_in

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchere.batches.nesting import map_tensors
 from torchere.errors import ConfigurationError
+from torchere.internals.modules import convert_tensors
 from torchere.plugins.precision.base import PrecisionPlugin
 from torchere.registry import Registry
 
@@ -17,7 +18,7 @@ class TruePrecisionPlugin(PrecisionPlugin):
     """Casts the module and the batch's floats to ``dtype``, which tensors made in a step get too."""
 
     def convert_module(self, module: nn.Module) -> None:
-        module._apply(self._cast)  # module.to(dtype) would drop the imaginary part of complex weights.
+        convert_tensors(module, self._cast)  # module.to(dtype) would drop the imaginary part of complex weights.
 
     def convert_input(self, batch: Any) -> Any:
         return map_tensors(batch, self._cast)

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from torchere.distributed import collective_log, collectives
 from torchere.errors import ConfigurationError
+from torchere.internals.ddp import has_averaged_all_gradients, remove_gradient_hooks, show_to_compiler
+from torchere.internals.modules import buffer_slots
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import Registry
@@ -98,7 +100,7 @@ class DDPStrategy(DistributedStrategy):
         self.model = self._ddp = ddp = DistributedDataParallel(self._wrapper, **options)
         # DDP would overwrite buffers between our forward and backward passes, which still need them.
         shared = set(self.shared_buffers() if ddp.broadcast_buffers else ())
-        slots = ((owner._buffers, name) for owner in self.module.modules() for name in owner._buffers)
+        slots = ((buffers, name) for buffers in map(buffer_slots, self.module.modules()) for name in buffers)
         self._buffer_slots: list[tuple[Any, str]] = [
             (buffers, name) for buffers, name in slots if buffers[name] in shared
         ]
@@ -114,18 +116,18 @@ class DDPStrategy(DistributedStrategy):
         paused = [parameter for parameter in self._wrapper.averaged.values() if not parameter.requires_grad]
         for parameter in paused:  # By toggle_optimizer.
             parameter.requires_grad_(self._ddp.find_unused_parameters)
-        self._ddp._remove_autograd_hooks()
+        remove_gradient_hooks(self._ddp)
         self._build_wrapper(self.ddp_kwargs | {"init_sync": False})
         for parameter in paused:
             parameter.requires_grad_(False)
 
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
         # torch.compile then cuts its graphs at DDP's buckets, so that sending gradients overlaps backward.
-        DistributedDataParallel._active_ddp_module = self._ddp
+        show_to_compiler(self._ddp)
         try:
             return super().run_step(step, args)
         finally:
-            DistributedDataParallel._active_ddp_module = None
+            show_to_compiler(None)
 
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
         if self._must_record_graph:  # Its first backward pass must synchronise. Averaging twice is harmless.
@@ -143,10 +145,8 @@ class DDPStrategy(DistributedStrategy):
             loss = wrapper.empty_loss(touch_all=ddp.static_graph or not ddp.find_unused_parameters)
         collective_log.note("averaging gradients")
         backward(ddp(loss))
-        try:
-            ddp._check_reducer_finalized()
-        except RuntimeError:
-            raise self._unused_parameters(loss) from None
+        if not has_averaged_all_gradients(ddp):
+            raise self._unused_parameters(loss)
         if self._buffer_slots:
             collectives.copy_from(0, (buffers[name] for buffers, name in self._buffer_slots))
         return wrapper.sums(self.world_size)[: len(votes)] if is_sent else self.agree(votes)
@@ -162,7 +162,7 @@ class DDPStrategy(DistributedStrategy):
 
     def teardown(self) -> None:
         if self._ddp is not None:
-            self._ddp._remove_autograd_hooks()  # A traceback may keep the wrapper alive into the next run.
+            remove_gradient_hooks(self._ddp)  # A traceback may keep the wrapper alive into the next run.
             self._ddp = None
             del self._wrapper, self._buffer_slots
         super().teardown()

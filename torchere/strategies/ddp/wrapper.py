@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchere.distributed.autograd_graph import leaves_of
+from torchere.internals.ddp import ignored_names, set_ignored_names
 
 _MAX_VOTES = 4
 
@@ -25,8 +26,8 @@ class LossWrapper(nn.Module):
             torch.zeros(_MAX_VOTES, dtype=torch.float64 if is_double else torch.float32, device=device)
         )
         self.module = module
-        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-        self._ddp_params_and_buffers_to_ignore = [f"module.{name}" for name in ignored]
+        ignored = ignored_names(module)
+        set_ignored_names(self, [f"module.{name}" for name in ignored])
         self.averaged = {
             name: parameter
             for name, parameter in module.named_parameters()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchere.internals.modules import buffer_slots, child_slots, empty_replica, parameter_slots, set_parameter_slots
 from torchere.metric_objects import SharedMetric, holds_metric_state
 
 
@@ -38,17 +39,17 @@ def _shallow_copy(module: nn.Module, move: Callable[[Tensor], Tensor], copies: d
             copies[id(part)] = move(part) if isinstance(part, Tensor) else _shallow_copy(part, move, copies)
         return copies.get(id(part))
 
-    replica: nn.Module = module._replicate_for_data_parallel()
-    for name, part in (module._modules | module._parameters | module._buffers).items():
+    replica = empty_replica(module)
+    for name, part in (child_slots(module) | parameter_slots(module) | buffer_slots(module)).items():
         setattr(replica, name, copy_of(part))  # Not through the dicts: an LSTM watches __setattr__.
     return replica
 
 
 def _finish(replica: nn.Module, original: nn.Module, share: Callable[[Any], Any]) -> None:
     """Make ``parameters()`` work in the replica, and send its metric updates to the original metrics."""
-    replica._parameters = {name: getattr(replica, name) for name in original._parameters}
-    for name, child in original._modules.items():
+    set_parameter_slots(replica, {name: getattr(replica, name) for name in parameter_slots(original)})
+    for name, child in child_slots(original).items():
         if holds_metric_state(child):
-            replica._modules[name] = share(child)
+            child_slots(replica)[name] = share(child)
         elif child is not None:
             _finish(getattr(replica, name), child, share)

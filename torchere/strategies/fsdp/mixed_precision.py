@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
+
+from torchere.internals.fsdp import set_precision_policy
+from torchere.internals.modules import is_convolution
 
 _HALVES = (torch.float16, torch.bfloat16)
 _NEVER_CAST = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, ParametrizationList)
@@ -46,8 +48,9 @@ def left_in_float32(unit: nn.Module, dtype: torch.dtype) -> list[nn.Parameter] |
 
 def _is_cast(layer: nn.Module, parameter: nn.Parameter, small: float) -> bool:
     """Whether autocast would cast it. A large matrix in a layer of the user's is taken for the factor of a product."""
-    if isinstance(layer, (nn.Linear, _ConvNd)):
-        return "weight" in layer._parameters  # Else the weight is computed, as under spectral normalisation.
+    if isinstance(layer, nn.Linear) or is_convolution(layer):
+        # A weight that is no parameter is computed, as under spectral normalisation.
+        return "weight" in dict(layer.named_parameters(recurse=False))
     if isinstance(layer, (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)):
         return True
     return not isinstance(layer, _NEVER_CAST) and not _is_vector(parameter) and parameter.numel() > small
@@ -66,18 +69,8 @@ def _own_layers(unit: nn.Module) -> Iterator[nn.Module]:
 
 
 def gather_in(unit: Any, dtype: torch.dtype | None) -> None:
-    """Change a resharded unit's policy: a call outside a step has no autocast, and another run its own precision.
-
-    FSDP has no public way to do this.
-    """
-    group = unit._get_fsdp_state()._fsdp_param_group
-    group.mp_policy = policy_for(dtype)
-    for parameter in group.fsdp_params:
-        parameter.all_gather_outputs = []  # They are made again, in the new type.
-        vars(parameter).pop("_unsharded_param", None)
-    group._init_mp_dtypes()
-    if group._orig_dtype is None:  # All are frozen. If a hook thaws them, their gradients must be cast back too.
-        group._orig_dtype, group._reduce_dtype = group.fsdp_params[0].orig_dtype, group.mp_policy.reduce_dtype
+    """Change a resharded unit's policy: a call outside a step has no autocast, and another run its own precision."""
+    set_precision_policy(unit, policy_for(dtype))
     if torch.is_inference_mode_enabled():  # FSDP keeps what it makes at the first gather, and updates it in place.
         with torch.inference_mode(False), torch.no_grad():
             unit.unshard()

@@ -1,6 +1,5 @@
 """The module that FSDP takes for the whole model."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
@@ -11,6 +10,9 @@ from torch import nn
 
 from torchere.batches.nesting import is_sharded
 from torchere.distributed import collective_log, process_group
+from torchere.internals.fsdp import shard_copy_stream
+from torchere.internals.modules import convert_tensors
+from torchere.internals.tensors import can_be_swapped
 from torchere.metric_objects import is_metric
 from torchere.strategies.fsdp import mixed_precision
 
@@ -42,9 +44,9 @@ class Root(nn.Module):
                 unit.reshard()  # type: ignore[operator]
                 mixed_precision.gather_in(unit, dtype)
 
-    def finish_reading_shards(self: Any) -> None:
+    def finish_reading_shards(self) -> None:
         """Backward may prefetch a unit in vain, and then leaves that copy running while the host updates the shards."""
-        self._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream.record_event().synchronize()
+        shard_copy_stream(self).record_event().synchronize()
 
     def move_to_host(self) -> None:
         """Buffers stay, because a method of the model may use them before any call has brought the shards back."""
@@ -53,10 +55,10 @@ class Root(nn.Module):
         for metric in filter(is_metric, self.modules()):
             metric.cpu()
         # torch moves a shard by swapping its tensor, which it cannot while a graph or the compiler refers to that.
-        shards: list[Any] = [shard for shard in self.parameters() if not shard.is_cpu]
-        if shards and not any(weakref.getweakrefs(shard) or shard._use_count() > 1 for shard in shards):
+        shards = [shard for shard in self.parameters() if not shard.is_cpu]
+        if shards and all(map(can_be_swapped, shards)):
             self._is_on_host = True
-            self._apply(lambda tensor: tensor.cpu() if is_sharded(tensor) else tensor)
+            convert_tensors(self, lambda tensor: tensor.cpu() if is_sharded(tensor) else tensor)
 
     def return_to_device(self) -> None:
         with torch.inference_mode(False):

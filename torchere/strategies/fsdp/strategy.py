@@ -17,6 +17,7 @@ from torchere.distributed import collective_log, collectives, process_group
 from torchere.distributed.agreement import agree_and_compare
 from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError, RankError
+from torchere.internals.modules import convert_tensors
 from torchere.plugins.io import mapped, shards
 from torchere.plugins.io.tied_weights import converted_state
 from torchere.registry import Registry
@@ -90,7 +91,7 @@ class FSDPStrategy(DistributedStrategy):
         from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 
         if not isinstance(layer, FSDPModule):
-            layer._apply(lambda tensor: tensor if is_sharded(tensor) else tensor.to(self.root_device))
+            convert_tensors(layer, lambda tensor: tensor if is_sharded(tensor) else tensor.to(self.root_device))
             collectives.copy_from(0, filterfalse(is_sharded, chain(layer.parameters(), layer.buffers())))
             offload: Any = {"offload_policy": CPUOffloadPolicy(pin_memory=has_streams(self.root_device.type))}
             options = (offload if self.cpu_offload else {}) | self.shard_options

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from torchere.distributed import collective_log, process_group
 from torchere.errors import Preempted, hide_if_uncaught
+from torchere.internals.distributed import default_store
 from torchere.plugins.environments.local import PARENT_PID
 
 POLL = 0.2
@@ -59,7 +60,7 @@ def ending_together() -> Iterator[None]:
     has_parent = PARENT_PID in os.environ and multiprocessing.parent_process() is not None
     rank = dist.get_rank()
     process_group.record_outcome(failed=True)  # The store's next call raises if rank 0 is gone.
-    shared = dist.distributed_c10d._get_default_store()
+    shared = default_store()
     run = shared.add(f"torchere/runs_of_rank_{rank}", 1)
     store: Any = dist.PrefixStore(f"torchere/run_{run}", shared)
     try:
