@@ -11,7 +11,8 @@ def printable(text: str) -> str:
 
 
 def is_notebook() -> bool:
-    return type(sys.stdout).__module__.startswith("ipykernel")
+    streams = sys.modules.get("ipykernel.iostream")
+    return streams is not None and isinstance(sys.stdout, streams.OutStream)
 
 
 def open_console() -> Any:

@@ -17,7 +17,7 @@ from torchere.checkpoint_format import check_format, load_weights
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, ModuleHooks
 from torchere.hyperparameters import HyperparametersMixin, construct
-from torchere.internals.compiler import never_compiled as never_compiled
+from torchere.internals.compiler import never_compiled
 from torchere.plugins.io import TorchCheckpointIO, mapped, shards
 from torchere.plugins.io.base import Location
 from torchere.unsupported import refuse

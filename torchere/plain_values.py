@@ -3,12 +3,12 @@
 import dataclasses
 import sys
 from argparse import Namespace
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict
 from datetime import timedelta
 from enum import Enum
 from functools import reduce
 from pathlib import Path, PurePath
+from types import MappingProxyType
 from typing import Any
 
 import numpy
@@ -119,7 +119,7 @@ def _take_apart(value: Any) -> tuple[str, Any]:
         return "range", (value.start, value.stop, value.step)
     if isinstance(value, timedelta):
         return "timedelta", (value.days, value.seconds, value.microseconds)
-    if cls.__module__ == "numpy" and hasattr(value, "tolist") and value.dtype.kind in "biufU":
+    if (cls is numpy.ndarray or isinstance(value, numpy.generic)) and value.dtype.kind in "biufU":
         is_long = value.dtype.kind == "i" and value.size > 1000  # A sampler's indices. A list would be slow.
         return "numpy", (torch.from_numpy(value.astype("int64")) if is_long else value.tolist(), value.dtype.str)
     if "<locals>" not in cls.__qualname__:
@@ -130,7 +130,7 @@ def _take_apart(value: Any) -> tuple[str, Any]:
             return "namedtuple", (name, list(value))
         if dataclasses.is_dataclass(cls) and not isinstance(value, torch.nn.Module):
             return "dataclass", (name, {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)})
-    if isinstance(value, Mapping) and cls.__module__ in ("builtins", "collections"):
+    if cls in (dict, OrderedDict, defaultdict, Counter, ChainMap, UserDict, MappingProxyType):
         return "dict", list(value.items())
     raise NotPlainError(cls.__name__)
 

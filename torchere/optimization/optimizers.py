@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchere.errors import ConfigurationError
+from torchere.internals.optimizers import inner_schedulers, mark_as_watched_by_schedulers
 
 _FORMS = (
     "Return an optimizer, a list of them, two lists (optimizers and schedulers), or "
@@ -91,13 +91,11 @@ def bind(configs: list[SchedulerConfig], built: list[Optimizer], final: list[Opt
     """Point each scheduler at the optimizer that has taken the place of the one it was built on."""
     replacements = {id(old): new for old, new in zip(built, final, strict=True) if old is not new}
     for optimizer in final if configs else ():
-        if not hasattr(optimizer.step, "_wrapped_by_lr_sched"):  # Or schedulers warn that they cannot see it step.
-            vars(optimizer).update(step=partial(optimizer.step), _opt_called=True)
-            vars(optimizer.step)["_wrapped_by_lr_sched"] = True
+        mark_as_watched_by_schedulers(optimizer)
     waiting = [config.scheduler for config in configs]
     while waiting:
         scheduler = waiting.pop()
-        waiting.extend(getattr(scheduler, "_schedulers", ()))  # SequentialLR and ChainedScheduler.
+        waiting.extend(inner_schedulers(scheduler))
         if id(getattr(scheduler, "optimizer", None)) in replacements:
             scheduler.optimizer = replacements[id(scheduler.optimizer)]
 

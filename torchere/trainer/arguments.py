@@ -11,6 +11,7 @@ from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, Progress
 from torchere.callbacks.model_checkpoint import DefaultCheckpoint
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import overrides
+from torchere.internals.compiler import compiler_of, uncompiled
 from torchere.loggers import CSVLogger, Logger, TensorBoardLogger
 from torchere.module import Module
 from torchere.profilers import Profiler, PyTorchProfiler, SimpleProfiler
@@ -108,12 +109,12 @@ def in_order(chosen: list[Any]) -> list[Callback]:
 
 def check_module(model: Any) -> tuple[Module, Compiler | None]:
     """The module, and how it was compiled if ``model`` is what ``torch.compile`` returned for it."""
-    module = getattr(model, "_orig_mod", model)
+    module = uncompiled(model)
     if not isinstance(module, Module):
         raise ConfigurationError(
             f"The Trainer was given a {type(module).__name__} as its model. Subclass torchere.Module."
         )
-    return module, None if module is model else model.dynamo_ctx
+    return module, compiler_of(model)
 
 
 def check_call(trainer: Trainer, call: Call) -> None:

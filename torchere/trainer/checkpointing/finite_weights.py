@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchere.batches.nesting import local_part
+from torchere.internals.tensors import stored_values
 
 _PIECE = 2**20
 """How many elements are tested at a time, where the test needs temporary tensors of that size."""
@@ -18,7 +19,7 @@ def non_finite_weights(module: nn.Module) -> list[str]:
     saved = module.state_dict().keys()
     flags: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-        if name in saved and _can_be_non_finite(tensor) and (values := _stored_values(local_part(tensor))).numel():
+        if name in saved and _can_be_non_finite(tensor) and (values := _real_values(local_part(tensor))).numel():
             flags[values.device][name] = _is_finite(values)
     return [
         name
@@ -34,10 +35,10 @@ def _can_be_non_finite(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _stored_values(tensor: Tensor) -> Tensor:
+def _real_values(tensor: Tensor) -> Tensor:
     """A dense, real view of the numbers that the tensor stores."""
     if tensor.is_sparse:
-        tensor = tensor._values()  # values() would need the tensor coalesced, which copies it.
+        tensor = stored_values(tensor)
     elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
         tensor = tensor.values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

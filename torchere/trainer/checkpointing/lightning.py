@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torchere.internals.lightning import batches_that_stepped
 from torchere.trainer.state import Phase, Progress
 
 
@@ -21,7 +22,7 @@ def _progress_of(checkpoint: dict[str, Any]) -> Progress:
     loop = checkpoint["loops"]["fit_loop"]
     epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
     # Until the epoch's last hooks, the latest update is not yet in this count.
-    updates = loop["epoch_loop.state_dict"]["_batches_that_stepped"] + (epochs["processed"] < epochs["started"])
+    updates = batches_that_stepped(loop) + (epochs["processed"] < epochs["started"])
     rounds, total = batches["current"]["processed"], batches["total"]["processed"]
     progress = Progress(
         epoch=epochs["started"],

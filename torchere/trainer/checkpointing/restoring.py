@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchere.checkpoint_format import load_weights
 from torchere.errors import CheckpointError
+from torchere.internals.optimizers import mark_as_stepped
 from torchere.module import Module
 from torchere.plugins import NativeMixedPrecisionPlugin
 from torchere.plugins.io import mapped
@@ -87,7 +88,7 @@ def _restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     try:
         for optimizer, state in zip(trainer.optimizers, optimizer_states, strict=True):
             trainer.strategy.load_optimizer_state(optimizer, state)
-            vars(optimizer)["_opt_called"] = True  # Or a scheduler that is due first would warn of the order.
+            mark_as_stepped(optimizer)
         for scheduler, state in zip(schedulers, checkpoint["lr_schedulers"], strict=True):
             scheduler.load_state_dict(state)
     except (ValueError, KeyError) as error:

@@ -16,6 +16,7 @@ from torchere.batches.nesting import map_tensors, tensors_in
 from torchere.batches.splitting import Share, current_share
 from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
+from torchere.internals.torchmetrics import forget_computed_value, last_forward_value
 from torchere.metric_objects import SharedMetric, is_metric
 from torchere.trainer.logging.accumulators import Total, combine, merge, reduction_name
 
@@ -200,7 +201,7 @@ class Metrics:
 
     def _compute(self, total: Total) -> Tensor:
         metric: Any = self._trainer.lightning_module.get_submodule(total.metric_path or "")
-        metric._computed = None  # A rank that answered from its cache would not join the others' sync.
+        forget_computed_value(metric)  # A rank that answered from its cache would not join the others' sync.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method of metric .* was called before")
             value = metric.compute()
@@ -305,7 +306,7 @@ def _unpack(name: str, value: Any) -> tuple[Any, Any]:
     if isinstance(value, SharedMetric):
         return value.target, _detached(value.last_value())
     if is_metric(value):
-        return value, _detached(value._forward_cache)
+        return value, _detached(last_forward_value(value))
     if isinstance(value, numbers.Real) or (not isinstance(value, Tensor) and getattr(value, "size", None) == 1):
         return None, float(value.item() if hasattr(value, "item") else value)
     found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

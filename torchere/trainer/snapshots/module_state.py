@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from torchere.batches.nesting import local_part, map_tensors
 from torchere.checkpoint_format import with_plain_keys
+from torchere.internals.modules import EXTRA_STATE_SUFFIX
 from torchere.metric_objects import metric_states, set_metric_states
 
 _NOT_THE_USERS = {*vars(nn.Module()), "_toggled_off"}
-_EXTRA_STATE = "_extra_state"  # How the key of what get_extra_state returned ends.
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class Weights(_OfModule):
         state = with_plain_keys(self.module.state_dict())
         tensors = {name: t for name, t in state.items() if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)}
         dense = {name: t for name, t in tensors.items() if t.layout is torch.strided and not t.is_meta}
-        return {name: t for name, t in dense.items() if not name.endswith(_EXTRA_STATE)}
+        return {name: t for name, t in dense.items() if not name.endswith(EXTRA_STATE_SUFFIX)}
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: host_copy(tensor) for name, tensor in self.live().items()}
@@ -69,7 +69,7 @@ class ExtraStates(_OfModule):
 
     def state_dict(self) -> dict[str, Any]:
         state = self.module.state_dict()
-        return detached_copy({name: value for name, value in state.items() if name.endswith(_EXTRA_STATE)})
+        return detached_copy({name: value for name, value in state.items() if name.endswith(EXTRA_STATE_SUFFIX)})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
