@@ -18,10 +18,10 @@ ROOT = Path(__file__).parent.parent
 SECONDS_FOR_A_PART = 450
 
 PARTS = {
-    "core": ("tests/test_cuda.py", "tests/test_cuda_data.py"),
+    "core": ("tests/accelerators/test_cuda.py", "tests/data/test_cuda_data.py"),
     "overlap": ("slow_copying", "launch_bound"),
-    "ranks": ("tests/test_cuda_ranks.py",),
-    "waits": ("tests/test_cuda_waits.py", "tests/test_cuda_launchers.py"),
+    "ranks": ("tests/strategies/test_cuda_ranks.py",),
+    "waits": ("tests/accelerators/test_cuda_waits.py", "tests/strategies/launchers/test_cuda_launchers.py"),
     "models": ("large_models",),
     "rest": (),
 }
@@ -38,7 +38,8 @@ def command_for(part: str, quick: bool) -> list[str]:
 def _other_test_files() -> tuple[str, ...]:
     """Only those, because collecting the others may need libraries that are missing."""
     named = {name for names in PARTS.values() for name in names}
-    files = (path for path in sorted(ROOT.glob("tests/test_*.py")) if "mark.cuda" in path.read_text("utf-8"))
+    tests = sorted({*ROOT.glob("tests/**/test_*.py")} - {*ROOT.glob("tests/simulated_gpu/*")})
+    files = (path for path in tests if "mark.cuda" in path.read_text("utf-8"))
     return tuple(name for path in files if (name := path.relative_to(ROOT).as_posix()) not in named)
 
 

@@ -8,7 +8,9 @@ import torch
 import simulated_gpu
 from clusters import two_node_slurm
 from gpu_probes import no_races
+from jobs import FOLDERS
 
+sys.path += FOLDERS
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or torch_xla may ask a cloud's metadata server.
 vars(sys.modules["__main__"]).setdefault("__file__", pytest.__file__)  # A worker of pytest-xdist is no notebook.

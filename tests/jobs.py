@@ -22,11 +22,13 @@ from gpu_probes import no_races
 from simulated_gpu import RACE_PREFIX
 
 TESTS = Path(__file__).parent
+FOLDERS = sorted({str(path.parent) for path in TESTS.rglob("test_*.py") if not (path.parent / "__init__.py").exists()})
+"""On the Python path, so that ranks, and other tests, can import a test file by its bare name."""
 PYTHON = sys.executable
 
 
 def environment(**more):
-    paths = [str(TESTS.parent), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(TESTS.parent), *FOLDERS, *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"} | more
 
 

@@ -10,7 +10,8 @@ from jobs import TESTS
 def test_each_file_with_a_cuda_test_is_in_one_part():
     names = [name for part in gpu_check.PARTS for name in gpu_check.command_for(part, False) if name.endswith(".py")]
     marker = "mark." + "cuda"
-    expected = [f"tests/{path.name}" for path in TESTS.glob("test_*.py") if marker in path.read_text("utf-8")]
+    files = [path for path in TESTS.rglob("test_*.py") if path.parent.name != "simulated_gpu"]
+    expected = [str(path.relative_to(TESTS.parent)) for path in files if marker in path.read_text("utf-8")]
     assert sorted(names) == sorted(expected)
 
 

@@ -71,7 +71,7 @@ def _restore_strategy(strategy: TrainingTypePlugin, saved: dict[str, list[Any]],
         if name == type(strategy).__qualname__:
             strategy.load_state_dict(of_ranks[strategy.global_rank if len(of_ranks) == strategy.world_size else 0])
         else:
-            say(f"The checkpoint holds state of a {name}, which this run's {type(strategy).__qualname__} leaves out.")
+            say(f"This run's {type(strategy).__qualname__} leaves out the state of {name} that the checkpoint holds.")
 
 
 def _restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import inspect
 from pathlib import Path
 
 import pytest
@@ -306,3 +307,17 @@ def test_seed_everything():
     assert draws() == draws()
     with pytest.raises(pl.ConfigurationError, match="from 0 to 4294967295"):
         pl.seed_everything(-1)
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_at_most_ten_frames_lie_between_fit_and_the_step(automatic):
+    class Model(Net):
+        automatic_optimization = automatic
+
+        def training_step(self, batch, batch_idx):
+            names = [frame.function for frame in inspect.stack(0)]
+            depths.append(names.index("fit"))
+
+    depths = []
+    trainer().fit(Model(), loader())
+    assert 0 < max(depths) <= 10
