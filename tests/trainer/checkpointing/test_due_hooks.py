@@ -74,6 +74,13 @@ def test_the_modules_epoch_hook_comes_after_a_callback_that_saves(model, hook):
     assert is_exact(model, [], at(hook, 1 + (hook == "on_train_epoch_start"), save), 0)
 
 
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_the_end_hooks_of_an_epoch_that_was_cut_short_are_all_called(position):
+    callbacks = [partial(Nudging, "on_train_epoch_end"), partial(Nudging, "on_train_epoch_end", True)]
+    (saver := at("on_train_epoch_end", 2, save)).monitors_metrics = position == 2
+    assert is_exact(Collecting, callbacks, saver, min(position, 1), max_steps=5)
+
+
 def test_a_layer_that_an_earlier_listener_has_unfrozen_stays_so():
     def thawing():
         return at("on_train_epoch_end", 1, lambda trainer: trainer.current_epoch or trainer.model.requires_grad_(True))
@@ -147,10 +154,11 @@ def check_random_case(seed, **arguments):
     arguments |= {
         "accumulate_grad_batches": source.choice([1, 1, 2]),
         "val_check_interval": source.choice([None, 2]),
-        "max_steps": source.choice([-1, -1, 7]),
+        "max_steps": source.choice([-1, 9]),
         "reload_dataloaders_every_n_epochs": source.choice([0, 0, 1]),
     }
     model, hook, call = source.choice([Thorough, Collecting, Thawing]), source.choice(HOOKS), source.randint(1, 2)
+    call += hook.startswith("on_train") and source.random() < 0.5
     saver, position = at(hook, call, save), source.randint(0, len(callbacks))
     saver.monitors_metrics = source.random() < 0.3
     own_order = source.random() < 0.5

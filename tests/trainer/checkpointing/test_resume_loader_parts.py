@@ -343,5 +343,5 @@ def test_format_2_did_not_count_subclasses_of_generators():
 
     batches = DataLoader(torch.utils.data.TensorDataset(torch.zeros(4)))
     batches.dataset.dice, batches.dataset.noise = Dice(), random.Random()
-    feed = SimpleNamespace(loader=batches, parts=LoaderParts(batches, None, ()))
-    assert generators_by_path(["saved"], [feed]) == [{"dataset.noise": "saved"}]
+    distributed = SimpleNamespace(loader=batches, parts=LoaderParts(batches, None, ()))
+    assert generators_by_path(["saved"], [distributed]) == [{"dataset.noise": "saved"}]

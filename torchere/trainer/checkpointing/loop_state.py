@@ -133,7 +133,9 @@ class LoopState:
     @contextmanager
     def ending_early(self) -> Iterator[None]:
         """Around ``on_train_epoch_end`` of an epoch that is cut short. A resumed run will undo what it changes."""
-        self._early_end = BeforeEarlyEnd(self._module, self._hooks.of[TRAIN].epoch_end, self._strategy)
+        listeners = (*self._hooks.of[TRAIN].epoch_end, *self._hooks.monitors_epoch_end)
+        self._early_end = BeforeEarlyEnd(self._module, listeners, self._strategy)
+        self._hooks.monitors_epoch_end.schedule()
         try:
             yield
             self.final = self._state_of_loop()
@@ -151,8 +153,11 @@ class LoopState:
         return state
 
     def _state_of_loop(self) -> dict[str, Any]:
-        if self.final:
-            state = self.final | (self._early_end.changes() if self._early_end else {})
+        if self.final and self._early_end:
+            is_unfinished = self._hooks.of[TRAIN].epoch_end.due or self._hooks.monitors_epoch_end.due
+            state = self.final | self._early_end.changes() | ({"unfinished_end": True} if is_unfinished else {})
+        elif self.final:
+            state = self.final
         else:
             state = self._state_of_ranks() | self._state_of_strategy()
         added = added_groups(self._module, self._trainer.optimizers, self._group_counts)

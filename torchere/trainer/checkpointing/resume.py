@@ -47,8 +47,9 @@ class ResumedLoopState(LoopState):
         trainer.metrics.load_state_dict(self._mine["metrics"])
         trainer.should_stop = state.get("should_stop", False)
         self._due: dict[str, list[str]] = state["due_hooks"]
-        is_within_batches = progress.phase == Phase.BATCHES and progress.rounds > 0
-        progress.awaits_end_hooks = is_within_batches and "schedule" not in state and "random" in self._mine
+        # An epoch that was cut short has had its end hooks. Lightning does not say, and keeps no random state.
+        has_ended = ("schedule" in state and "unfinished_end" not in state) or "random" not in self._mine
+        progress.awaits_end_hooks = progress.phase == Phase.BATCHES and progress.rounds > 0 and not has_ended
         for optimizer, count in zip(trainer.optimizers, state.get("group_counts", ()), strict=False):
             del optimizer.param_groups[count:]  # The hook that added them as the epoch was cut short will run again.
         if "schedule" in state:

@@ -95,7 +95,8 @@ class FitLoop:
         if progress.phase == Phase.DECISIONS:
             self._step_epoch_schedulers(plateau=True)
             progress.phase = Phase.NEXT_EPOCH
-        self.hooks.monitors_epoch_end()
+        if progress.phase == Phase.NEXT_EPOCH:
+            self.hooks.monitors_epoch_end()
         self._close_metrics()
         self._data_wait.check(loader, bool(self.trainer.prefetch_batches))
 
@@ -105,6 +106,7 @@ class FitLoop:
             self._validate()
         with self.state.ending_early():
             self._call_epoch_end_hooks()
+            self.hooks.monitors_epoch_end()
 
     def _step_epoch_schedulers(self, plateau: bool) -> None:
         if self.progress.stepped_in_epoch:
