@@ -13,6 +13,7 @@ from torchere.batches.nesting import leaves
 from torchere.data.loaders import length_of
 from torchere.data.sampler_sharding import Ranks
 from torchere.errors import ConfigurationError, warn
+from torchere.internals.tensors import stored_values
 
 _SAMPLE = 256  # Indices looked at in each subset.
 
@@ -68,7 +69,7 @@ def _summary(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         if leaf.is_meta or leaf.is_nested or leaf.is_quantized or not (leaf.is_sparse or leaf.layout is torch.strided):
             return None
-        values = leaf._values() if leaf.is_sparse else leaf
+        values = stored_values(leaf)
         leaf = torch.empty(values.numel(), dtype=leaf.dtype, device="cpu").copy_(values.detach().flatten())
         leaf = leaf.view(torch.uint8).numpy()
     if isinstance(leaf, numpy.ndarray):

@@ -7,17 +7,17 @@ would wait for that for ever, its rank for the child, and all other ranks for th
 
 import multiprocessing
 from multiprocessing.connection import Connection
-from multiprocessing.popen_fork import Popen
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy
 import torch
 
+from torchere.internals.data_loading import LaunchedProcess
+
 _PATIENCE = (1, 2, 4, 8, 16, 32)  # Seconds for each attempt. A child that was only slow is replaced without harm.
 
 
-class CheckedProcess(BaseProcess):
+class CheckedProcess(LaunchedProcess):
     """A process of one of multiprocessing's start methods.
 
     A forked one greets its parent before it touches anything that they share. If not, it is killed and forked again.
@@ -25,18 +25,13 @@ class CheckedProcess(BaseProcess):
 
     _pipe: tuple[Connection, Connection]
 
-    def __init__(self, method: str, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._start_method = method
-
-    def _Popen(self, _: BaseProcess) -> Any:
-        if self._start_method != "fork":
-            context: Any = multiprocessing.get_context(self._start_method)
-            return context.Process._Popen(self)
+    def launch(self) -> Any:
+        if self.start_method != "fork":
+            return super().launch()
         for seconds in _PATIENCE:
             self._pipe = to_child, to_parent = multiprocessing.Pipe()
             with to_child, to_parent:
-                child = Popen(self)
+                child = super().launch()
                 if to_child.poll(seconds):
                     to_child.send(to_child.recv())
                     return child
@@ -48,7 +43,7 @@ class CheckedProcess(BaseProcess):
         )
 
     def run(self) -> None:
-        if self._start_method == "fork":
+        if self.start_method == "fork":
             to_child, to_parent = self._pipe
             to_child.close()
             torch.get_rng_state()  # These two take the generators' locks.

@@ -12,6 +12,7 @@ from torchere.data.cross_checks import checksum_of
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.own_state import OwnState, is_stateful
 from torchere.data.sampler_sharding import RecordingSampler
+from torchere.internals.data_loading import persistent_iterator
 from torchere.seed import host_random_state, set_host_random_state
 
 END: Any = object()
@@ -166,7 +167,7 @@ class LoaderIterator:
 
     @property
     def workers_are_running(self) -> bool:
-        return bool(getattr(self.source, "persistent_workers", False) and getattr(self.source, "_iterator", None))
+        return bool(getattr(self.source, "persistent_workers", False) and persistent_iterator(self.source))
 
     def close(self) -> None:
         self.batch_infos.clear()

@@ -15,6 +15,7 @@ from torchere.data.generators import GeneratorState
 from torchere.data.object_state import Kept, ObjectState
 from torchere.data.own_state import is_stateful
 from torchere.data.reachable import Search
+from torchere.internals.data_loading import attributes_without_iterator
 
 _SAVED_ELSEWHERE = (nn.Module, Optimizer, LRScheduler)
 _CODE = (type, FunctionType, MethodType, BuiltinFunctionType)
@@ -44,8 +45,7 @@ class LoaderParts:
         loader = self._loader
         if not isinstance(loader, DataLoader):
             return Search({}, [])
-        roots = {name: value for name, value in vars(loader).items() if name != "_iterator"}
-        return Search(roots, [self._trainer, loader, loader.dataset, loader.collate_fn])
+        return Search(attributes_without_iterator(loader), [self._trainer, loader, loader.dataset, loader.collate_fn])
 
     # Generators
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import data
 
 from torchere.data.loaders import is_indexed, samplers_of
+from torchere.internals.data_loading import iterates_as_a_dataloader
 
 _STOCK_SAMPLERS = (
     data.BatchSampler,
@@ -35,19 +36,13 @@ class LoaderTraits:
 
 
 def traits_of(loader: Any) -> LoaderTraits:
-    if not _is_stock(loader):
+    if not iterates_as_a_dataloader(loader):
         return LoaderTraits(pinned_tensors_are_ready=_is_in_memory(loader))
     stacks_samples = loader.collate_fn is data.default_collate
     if loader.num_workers or stacks_samples:
         return LoaderTraits(_runs_only_in_workers(loader), makes_new_tensors=True, pinned_tensors_are_ready=True)
     runs_no_user_code = loader.collate_fn is data.default_convert and _is_in_memory(loader.dataset)
     return LoaderTraits(pinned_tensors_are_ready=loader.pin_memory or runs_no_user_code)
-
-
-def _is_stock(loader: Any) -> bool:
-    """Whether this is a DataLoader, or a subclass that iterates as one does."""
-    methods = ("__iter__", "_get_iterator")
-    return all(getattr(type(loader), name, None) is getattr(data.DataLoader, name) for name in methods)
 
 
 def _is_in_memory(dataset: Any) -> bool:

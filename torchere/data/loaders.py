@@ -11,6 +11,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from torchere.data.workers import start_worker, worker_context
+from torchere.internals.data_loading import forget_persistent_iterator, persistent_iterator, shut_down_workers
 
 
 def length_of(loader: Any) -> int | None:
@@ -83,11 +84,11 @@ def with_worker_settings(loader: DataLoader[Any], rank: int, prefetch_factor: in
 
 def stop_workers(owner: Any) -> None:
     """End the workers of a loader's iterator, or the persistent ones of a loader, now."""
-    iterator = getattr(owner, "_iterator", None) if isinstance(owner, DataLoader) else owner
-    if shutdown := getattr(iterator, "_shutdown_workers", None):
-        shutdown()
     if isinstance(owner, DataLoader):
-        owner._iterator = None
+        shut_down_workers(persistent_iterator(owner))
+        forget_persistent_iterator(owner)
+    else:
+        shut_down_workers(owner)
 
 
 def _collate_and_count(collate: Callable[[Any], Any], samples: list[Any]) -> tuple[Any, int]:
@@ -96,5 +97,6 @@ def _collate_and_count(collate: Callable[[Any], Any], samples: list[Any]) -> tup
 
 def _variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     variant = copy.copy(loader)
-    vars(variant).update(changes, _iterator=None)  # DataLoader.__setattr__ refuses new samplers.
+    vars(variant).update(changes)  # DataLoader.__setattr__ refuses new samplers.
+    forget_persistent_iterator(variant)
     return variant

@@ -13,6 +13,7 @@ import torch
 from torchere.batches.nesting import map_tensors
 from torchere.data.cross_checks import checksum_of
 from torchere.data.reachable import attributes_of
+from torchere.internals.tensors import change_count
 from torchere.plain_values import NotPlainError, from_plain, to_plain
 
 Attributes = dict[str, Any]
@@ -98,13 +99,8 @@ class _Opaque:
         kind = type(value)
         size = len(value) if issubclass(kind, (list, dict, set, deque)) else None
         is_array = kind is torch.Tensor or (kind is numpy.ndarray and compares_contents)
-        contents = None if not is_array else checksum_of(value) if kind is numpy.ndarray else _version_of(value)
+        contents = None if not is_array else checksum_of(value) if kind is numpy.ndarray else change_count(value)
         self.mark = (id(value), size, contents)
-
-
-def _version_of(tensor: torch.Tensor) -> int | None:
-    """How often it has been written to."""
-    return None if tensor.is_inference() else tensor._version
 
 
 def _holds_integers(value: Any) -> bool:

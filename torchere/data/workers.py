@@ -1,7 +1,7 @@
 """A loader's worker process: how it starts, and what ends it."""
 
 import copy
-import multiprocessing
+import multiprocessing.context
 import os
 import signal
 import sys
@@ -22,7 +22,7 @@ class _Worker(CheckedProcess):
 
     def start(self) -> None:
         # They are held back until the worker has its handlers. A fork server would pass that on to all its children.
-        held = [] if self._start_method == "forkserver" else [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN]
+        held = [] if self.start_method == "forkserver" else [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN]
         before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
         try:
             super().start()
@@ -47,12 +47,13 @@ def _exit_with_rank(parent: int) -> None:
 
 def worker_context(given: Any) -> Any:
     """The multiprocessing context to use in place of a loader's. One that is not multiprocessing's own is kept."""
-    stock = given or multiprocessing.get_context()
-    method = stock.get_start_method()
-    if type(stock).__module__ != "multiprocessing.context" or not hasattr(signal, "sigtimedwait"):  # Linux has it.
+    if not hasattr(signal, "sigtimedwait"):  # Linux has it.
+        return given
+    stock, own = given or multiprocessing.get_context(), multiprocessing.context
+    if type(stock) not in (own.DefaultContext, own.ForkContext, own.ForkServerContext, own.SpawnContext):
         return given
     context: Any = copy.copy(stock)
-    context.Process = partial(_Worker, method)
+    context.Process = partial(_Worker, stock.get_start_method())
     return context
 
 
@@ -61,23 +62,23 @@ def start_worker(rank: int, users_init: Callable[[int], None] | None, worker_id:
     if isinstance(multiprocessing.current_process(), _Worker):
         for number in (signal.SIGTERM, signal.SIGUSR1):
             # Neither blocked nor ignored, which a program that the dataset starts would inherit.
-            signal.signal(number, partial(_pass_over, os.getpid()))
+            signal.signal(number, partial(_ignore_in_worker, os.getpid()))
             signal.siginterrupt(number, False)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    sys.excepthook = _unless_rank_has_left
+    sys.excepthook = _print_unless_rank_has_left
     if rank:
         reseed_for(rank)
     if users_init:
         users_init(worker_id)
 
 
-def _pass_over(worker: int, number: int, frame: Any) -> None:
+def _ignore_in_worker(worker: int, number: int, frame: Any) -> None:
     if os.getpid() != worker:  # A fork of it.
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
 
-def _unless_rank_has_left(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+def _print_unless_rank_has_left(kind: type[BaseException], error: BaseException, frames: Any) -> None:
     """A rank that ends while it takes a batch breaks a connection here. That traceback would bury the cause."""
     if not isinstance(error, (ConnectionError, EOFError)):
         sys.__excepthook__(kind, error, frames)

@@ -1,0 +1,63 @@
+"""The private names in torchere/internals/data_loading.py still mean what it takes them to."""
+
+import multiprocessing
+import sys
+
+import pytest
+from torch.utils.data import DataLoader
+
+from torchere.internals import data_loading
+
+
+@pytest.mark.parametrize("name", ["_get_iterator", "_index_sampler"])
+def test_a_dataloader_iterates_through(name):
+    assert name in vars(DataLoader), f"DataLoader.{name} is gone"
+
+    def refuse(self):
+        raise LookupError(name)
+
+    loader = type("Changed", (DataLoader,), {name: property(refuse)})([0])
+    with pytest.raises(LookupError, match=name):
+        iter(loader)
+    assert not data_loading.iterates_as_a_dataloader(loader)
+    assert data_loading.iterates_as_a_dataloader(type("Unchanged", (DataLoader,), {})([0]))
+
+
+def test_persistent_workers_are_kept_in_iterator():
+    loader = DataLoader([0], num_workers=1, persistent_workers=True)
+    assert data_loading.persistent_iterator(loader) is None
+    first = iter(loader)
+    assert data_loading.persistent_iterator(loader) is first, "DataLoader._iterator is gone"
+    attributes = data_loading.attributes_without_iterator(loader)
+    assert "dataset" in attributes and not any(value is first for value in attributes.values())
+    data_loading.forget_persistent_iterator(loader)
+    assert iter(loader) is not first, "DataLoader no longer starts new workers when _iterator is None"
+
+
+def test_shutdown_workers_ends_them():
+    others = set(multiprocessing.active_children())
+    batches = iter(DataLoader(range(9), num_workers=1))
+    (worker,) = set(multiprocessing.active_children()) - others
+    data_loading.shut_down_workers(batches)
+    assert not worker.is_alive(), "the _shutdown_workers of a DataLoader's iterator is gone"
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_each_start_method_has_popen_and_start_method(method):
+    names = vars(multiprocessing.get_context(method).Process)
+    assert "_Popen" in names, "Process._Popen is gone"
+    assert names.get("_start_method") == method, "Process._start_method is gone"
+
+
+def test_a_process_starts_through_popen():
+    launched = []
+
+    class Noted(data_loading.LaunchedProcess):
+        def launch(self):
+            launched.append(self.start_method)
+            return super().launch()
+
+    (process := Noted("fork", target=sys.exit, args=(7,))).start()
+    process.join(30)
+    assert launched == ["fork"], "Process.start no longer calls _Popen"
+    assert process.exitcode == 7
