@@ -15,7 +15,7 @@ import torch
 
 from torchere.data import loaders
 from torchere.data.cross_checks import check_same_dataset, warn_if_same_batch
-from torchere.data.fetcher import DataFetcher, Profiler
+from torchere.data.fetcher import Fetcher, Profiler
 from torchere.data.limits import apply_limit, empty_error
 from torchere.data.loader_iterator import LoaderIterator, Seek
 from torchere.data.loader_parts import LoaderParts
@@ -73,10 +73,14 @@ class DistributedLoader:
         own_workers = self.is_sharded or workers_are_seeded()
         rank = ranks.data_parallel_rank * own_workers
         self._iterator = LoaderIterator(loader, self.parts, self._recording_sampler(), rank, settings.prefetch_factor)
-        self.fetcher = DataFetcher(
-            self._iterator, settings.device, settings.prefetch_batches, profiler=settings.profiler
+        self.fetcher = Fetcher(
+            self._iterator,
+            settings.device,
+            settings.prefetch_batches,
+            settings.transfer,
+            traits_of(loader),
+            settings.profiler,
         )
-        self.fetcher.transfer, self.fetcher.traits = settings.transfer, traits_of(loader)
         self._iterator.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
 
     def _plan(self) -> int | None:

@@ -26,31 +26,25 @@ class Profiler(Protocol):
     def profile(self, action_name: str) -> AbstractContextManager[Any]: ...
 
 
-class DataFetcher:
-    """Yields the batches of ``loader`` on ``device``.
-
-    On a GPU each batch is pinned and copied on a side stream, while the step before still computes. By default that
-    changes no result. ``prefetch_batches=N`` also loads up to N batches ahead in a thread, and 0 turns all of it off.
-
-    ``batch_to_device(batch)`` replaces the move, and runs on the caller's stream when its batch is asked for.
-    ``profiler.profile("wait for batch")`` is entered around each wait.
-    """
+class Fetcher:
+    """Yields the batches of ``loader`` on ``device``. ``traits`` say which shortcuts are safe on the way."""
 
     def __init__(
         self,
         loader: Iterable[Any],
-        device: torch.device | str | int | None = None,
-        prefetch_batches: int | None = None,
-        batch_to_device: Callable[[Any], Any] | None = None,
-        profiler: Profiler | None = None,
+        device: torch.device,
+        prefetch_batches: int | None,
+        transfer: Transfer,
+        traits: LoaderTraits,
+        profiler: Profiler | None,
     ) -> None:
         check_depth(prefetch_batches)
         self.loader = loader
-        self.device = _present(torch.device("cpu" if device is None else device))
+        self.device = _present(device)
         self.prefetch_batches = prefetch_batches
-        self.batch_to_device = batch_to_device or partial(move_to_device, device=self.device)
-        self.transfer = Transfer(move=batch_to_device)
-        self.traits = traits_of(loader)
+        self.batch_to_device = transfer.move or partial(move_to_device, device=self.device)
+        self.transfer = transfer
+        self.traits = traits
         self.profiler = profiler
         self.seconds_waited = 0.0
         """How long the caller has waited for batches, not counting each pass's first."""
@@ -83,7 +77,7 @@ class DataFetcher:
                 yield from copier.one_ahead(batches) if self.copies_ahead else copier.in_turn(batches)
             else:
                 batches = map(self.transfer.prepare, batches) if self.transfer.before else batches
-                yield from map(self.transfer.move or self.batch_to_device, batches)
+                yield from map(self.batch_to_device, batches)
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         take = partial(next, batches, _END) if self.profiler is None else partial(_profiled, batches, self.profiler)
@@ -102,6 +96,28 @@ class DataFetcher:
             stop_workers(source)
         if isinstance(source, GeneratorType) and source is not self.loader and not source.gi_running:
             source.close()
+
+
+class DataFetcher(Fetcher):
+    """Yields the batches of ``loader`` on ``device``.
+
+    On a GPU each batch is pinned and copied on a side stream, while the step before still computes. By default that
+    changes no result. ``prefetch_batches=N`` also loads up to N batches ahead in a thread, and 0 turns all of it off.
+
+    ``batch_to_device(batch)`` replaces the move, and runs on the caller's stream when its batch is asked for.
+    ``profiler.profile("wait for batch")`` is entered around each wait.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: torch.device | str | int | None = None,
+        prefetch_batches: int | None = None,
+        batch_to_device: Callable[[Any], Any] | None = None,
+        profiler: Profiler | None = None,
+    ) -> None:
+        device = torch.device("cpu" if device is None else device)
+        super().__init__(loader, device, prefetch_batches, Transfer(move=batch_to_device), traits_of(loader), profiler)
 
 
 def _profiled(batches: Iterator[Any], profiler: Profiler) -> Any:

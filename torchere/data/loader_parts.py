@@ -57,18 +57,21 @@ class LoaderParts:
     def _generators_for_sampling(self) -> dict[str, Any]:
         return _generators_in(self._sampling)
 
+    @cached_property
+    def _generators(self) -> dict[str, Any]:
+        return self._generators_for_loading | self._generators_for_sampling
+
     def generator_states(self, only_for_loading: bool = False) -> dict[str, GeneratorState]:
-        chosen = self._generators_for_loading | ({} if only_for_loading else self._generators_for_sampling)
+        chosen = self._generators_for_loading if only_for_loading else self._generators
         return {path: generators.state_of(generator) for path, generator in chosen.items()}
 
     def set_generator_states(self, states: dict[str, GeneratorState]) -> None:
-        for path, generator in (self._generators_for_loading | self._generators_for_sampling).items():
+        for path, generator in self._generators.items():
             if path in states:
                 generators.set_state(generator, states[path])
 
     def paths_of(self, generator: Any) -> list[str]:
-        found = self._generators_for_loading | self._generators_for_sampling
-        return [path for path, candidate in found.items() if candidate is generator]
+        return [path for path, candidate in self._generators.items() if candidate is generator]
 
     @property
     def loads_with_generators(self) -> bool:

@@ -1,4 +1,4 @@
-"""Running a loader ahead of its reader, in a thread."""
+"""Running a loader ahead of the loop that takes its batches, in a thread."""
 
 import os
 import threading
@@ -12,7 +12,7 @@ import torch
 
 from torchere.devices import has_streams
 
-_PATIENCE = 5.0  # Seconds. A loader stuck in a read cannot be interrupted, and must not hang its reader.
+_PATIENCE = 5.0  # Seconds. A loader stuck in a read cannot be interrupted, and must not hang the run.
 
 _reading: WeakSet[Any] = WeakSet()
 """For each loading thread, a lock that it holds while it is in the user's loader."""

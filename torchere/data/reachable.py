@@ -27,7 +27,7 @@ class Search:
     def __init__(self, roots: dict[str, Any], stop_at: Iterable[Any]) -> None:
         self.found: dict[str, Any] = {}
         self.gave_up_at: str | None = None
-        """The first place that was not searched, if the budget ran out."""
+        """The first path that was not searched, if the budget ran out."""
         seen = set(map(id, stop_at))
         waiting: deque[Iterable[tuple[str, Any]]] = deque([roots.items()])
         while waiting:
