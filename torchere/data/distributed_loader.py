@@ -73,6 +73,8 @@ class DistributedLoader:
         own_workers = self.is_sharded or workers_are_seeded()
         rank = ranks.data_parallel_rank * own_workers
         self._iterator = LoaderIterator(loader, self.parts, self._recording_sampler(), rank, settings.prefetch_factor)
+        if settings.training:
+            self._iterator.track_workers(settings.prefetch_batches or 0)
         self.fetcher = Fetcher(
             self._iterator,
             settings.device,
@@ -155,6 +157,7 @@ class DistributedLoader:
         is_exact = rounds == self.consumed > 0  # Else the loader has moved on, and only a replay finds the position.
         if is_exact and self._iterator.seek:  # Still on the way to it.
             return position | self._iterator.seek.position
+        position |= self._iterator.worker_states(rounds) if rounds and not self._iterator.seek else {}
         return position | (self._iterator.position(self._of_latest) if is_exact else {})
 
     def _layout(self) -> dict[str, Any]:
@@ -177,14 +180,16 @@ class DistributedLoader:
             rounds, offset = (0, batches) if self.follows_any_layout else (batches // self.ranks.data_parallel_size, 0)
         self.leave_out(offset)
         self._start = self.consumed = rounds
-
-        def on_round_skipped(index: int, was_loaded: bool) -> None:
-            self._on_round_skipped(index)
-            on_progress(index, was_loaded)
-
         if rounds or offset:  # Else the start of the epoch is the position.
-            self._iterator.seek = Seek(details, rounds, on_round_skipped, on_arrival)
+            self._iterator.seek = Seek(
+                details, rounds, self._on_round_skipped, on_progress, self._all_agree, on_arrival
+            )
         return rounds
+
+    def _all_agree(self, is_true_here: bool) -> bool:
+        if self.ranks.data_parallel_size == 1:
+            return is_true_here
+        return all(self.ranks.gather_data_parallel(is_true_here, "resuming a loader"))
 
     @property
     def is_seeking(self) -> bool:

@@ -19,10 +19,14 @@ def is_generator(value: Any) -> bool:
     return issubclass(type(value), _TYPES) and not issubclass(type(value), random.SystemRandom)
 
 
-def is_global(generator: Any) -> bool:
-    """Whether it is one of the three that the accelerator's random state holds."""
+def global_generators() -> dict[str, Any]:
+    """The three that the accelerator's random state holds."""
     functions: Any = (random.random, numpy.random.random)
-    return generator is torch.default_generator or any(generator is function.__self__ for function in functions)
+    return {"torch": torch.default_generator, "python": functions[0].__self__, "numpy": functions[1].__self__}
+
+
+def is_global(generator: Any) -> bool:
+    return any(generator is candidate for candidate in global_generators().values())
 
 
 def _kind_of(generator: Any) -> str:
@@ -30,20 +34,27 @@ def _kind_of(generator: Any) -> str:
 
 
 def state_of(generator: Any) -> GeneratorState:
-    if isinstance(generator, numpy.random.Generator):
-        state = to_plain(generator.bit_generator.state)
-    elif isinstance(generator, numpy.random.RandomState):
-        state = to_plain(generator.get_state(legacy=False))
-    else:
-        state = generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-    return _kind_of(generator), state
+    state = raw_state_of(generator)
+    return _kind_of(generator), to_plain(state) if isinstance(state, dict) else state  # numpy's are dicts of arrays.
 
 
 def set_state(generator: Any, saved: GeneratorState) -> None:
     kind, state = saved
-    if kind != _kind_of(generator):  # The program has changed since.
-        return
+    if kind == _kind_of(generator):  # Else the program has changed since.
+        set_raw_state(generator, from_plain(state))
+
+
+def raw_state_of(generator: Any) -> Any:
+    """The state as the generator's own library gives it."""
     if isinstance(generator, numpy.random.Generator):
-        generator.bit_generator.state = from_plain(state)
+        return generator.bit_generator.state
+    if isinstance(generator, numpy.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_raw_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
     else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(from_plain(state))
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

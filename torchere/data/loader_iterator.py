@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -12,6 +13,7 @@ from torchere.data.cross_checks import checksum_of
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.own_state import OwnState, is_stateful
 from torchere.data.sampler_sharding import RecordingSampler
+from torchere.data.worker_resume import WorkerResume, can_report
 from torchere.internals.data_loading import persistent_iterator
 from torchere.seed import host_random_state, set_host_random_state
 
@@ -29,8 +31,12 @@ class Seek:
     position: dict[str, Any]
     """From ``LoaderIterator.position``."""
     rounds: int
-    on_round_skipped: Callable[[int, bool], Any]
+    on_indices_drawn: Callable[[int], Any]
+    """Told each round's index once, in order. Ranks that share a sampler exchange its next indices in it."""
+    on_progress: Callable[[int, bool], Any]
     """Told each round's index, and whether its batch had to be loaded."""
+    all_agree: Callable[[bool], bool]
+    """Whether something is true on all ranks."""
     on_arrival: Callable[[bool], None]
     """Restores the random state of the moment of saving. Its argument says whether the last batch that was passed
     over is the one that the saved run had trained on last."""
@@ -61,9 +67,20 @@ class LoaderIterator:
             source = loaders.with_sample_counts(source)
         if isinstance(source, DataLoader) and self.has_workers:
             source = loaders.with_worker_settings(source, rank, prefetch_factor)
-        self.source: Any = source
+        self._source = source
+        self._workers: WorkerResume | None = None
         self.own_state = OwnState(source) if keeps_own_state else None
         self._may_start_at_its_end = False
+
+    @property
+    def source(self) -> Any:
+        """The variant of the user's loader that is iterated."""
+        return self._workers.source if self._workers else self._source
+
+    def track_workers(self, read_ahead: int) -> None:
+        """Have workers send their state with each batch, where that lets a resume skip the batches that are done."""
+        if self.sampler is not None and can_report(self._source):
+            self._workers = WorkerResume(self._source, self.sampler, self.parts, read_ahead)
 
     def __iter__(self) -> Iterator[Any]:
         may_start_at_its_end, self._may_start_at_its_end = self._may_start_at_its_end, False
@@ -79,14 +96,15 @@ class LoaderIterator:
     def _one_pass(self) -> Generator[Any, None, bool]:
         self.batch_infos.clear()
         seek = self.seek  # It is kept until the position is reached, in case a checkpoint is saved before that.
-        position = seek.position if seek else {}
-        batches = self.own_state.begin(position) if self.own_state else iter(self.source)
+        batches, catch_up = self._begin(seek)
         try:
-            index = self._catch_up(batches, seek) if seek else 0
+            index = self._arrive(seek, catch_up()) if seek else 0
             sampler, can_tell_more = self.sampler, isinstance(self.loader, DataLoader) or self.own_state
             while self.limit is None or index < self.limit:
                 if (batch := next(batches, END)) is END:
                     break
+                if self._workers:
+                    batch = self._workers.unpack(batch, index)
                 if sampler is not None and sampler.handed_out:
                     indices = sampler.handed_out.popleft()
                     is_list = self.loader.batch_sampler is not None or isinstance(indices, (list, range))
@@ -119,14 +137,36 @@ class LoaderIterator:
             self.batch_infos.append((size, None, batch))
         return batch
 
-    def _catch_up(self, batches: Iterator[Any], seek: Seek) -> int:
-        sampler, latest, position = self.sampler if self._can_skip(seek.position) else None, None, seek.position
-        loads_again = sampler is None and (not self.own_state or position.get("loader") is None)
+    def _begin(self, seek: Seek | None) -> tuple[Iterator[Any], Callable[[], Any]]:
+        """The loader's iterator, and a function that takes it past the batches that are done and returns the last."""
+        position, workers = seek.position if seek else {}, self._workers
+        if workers:
+            workers.begin_pass()
+        saved: Any = position.get("worker_states")
+        # Skipping and replaying call collectives in different orders, so all ranks must do the same.
+        if seek and seek.rounds and seek.all_agree(workers is not None and workers.can_skip_to(saved)) and workers:
+            batches, latest, has_skipped = workers.skip(saved, seek.rounds, seek.on_indices_drawn, seek.all_agree)
+            if has_skipped:
+                return batches, partial(_report_skipped, seek, latest)
+            return batches, partial(self._catch_up, batches, replace(seek, on_indices_drawn=lambda index: None))
+        batches = self.own_state.begin(position) if self.own_state else iter(self.source)
+        return batches, partial(self._catch_up, batches, seek) if seek else lambda: None
+
+    def _catch_up(self, batches: Iterator[Any], seek: Seek) -> Any:
+        """Pass over the batches that are done. Returns what the last can be checked by."""
+        sampler, latest = self.sampler if self._can_skip(seek.position) else None, None
+        loads_again = sampler is None and (not self.own_state or seek.position.get("loader") is None)
         if sampler is not None:
             sampler.settle_order()
         for index in range(seek.rounds):
-            latest = self._read_again(batches) if loads_again else None if sampler is None else sampler.skip()
-            seek.on_round_skipped(index, loads_again)
+            latest = self._read_again(batches, index) if loads_again else None if sampler is None else sampler.skip()
+            seek.on_indices_drawn(index)
+            seek.on_progress(index, loads_again)
+        return latest
+
+    def _arrive(self, seek: Seek, latest: Any) -> int:
+        """Take up the state of the moment of saving. Returns the index of the next batch."""
+        position = seek.position
         self.parts.set_generator_states(position.get("generators", {}))
         self.parts.restore(position.get("objects", {}))
         self.seek = None
@@ -135,16 +175,18 @@ class LoaderIterator:
         return seek.rounds
 
     def _can_skip(self, position: dict[str, Any]) -> bool:
-        """Whether the batches that are done can be passed over by their indices alone."""
+        """Whether a loader without workers can pass over the batches that are done by their indices alone."""
         if self.has_workers or self.parts.sampler_shares_a_generator:
             return False
         declares_state = any(watched.uses_state_dict for watched in self.parts.objects.values())
         return "generators" in position or not (self.parts.loads_with_generators or declares_state)
 
-    def _read_again(self, batches: Iterator[Any]) -> Any:
-        """Load a batch and drop it. Streams, and generators in workers, reach their position in no other way."""
+    def _read_again(self, batches: Iterator[Any], index: int) -> Any:
+        """Load a batch and drop it. Streams, and workers with unknown state, get to their position only so."""
         if (batch := next(batches, END)) is END:
             return None
+        if self._workers:
+            self._workers.unpack(batch, index)
         if self.sampler is not None and self.sampler.handed_out:
             return self.sampler.handed_out.popleft()
         return batch[0] if self._counts_samples else self.own_state.unpack(batch) if self.own_state else batch
@@ -158,6 +200,11 @@ class LoaderIterator:
             mark |= {"generators": self.parts.generator_states(only_for_loading=True)}
             mark |= {"objects": self.parts.declared_state()}
         return mark
+
+    def worker_states(self, rounds: int) -> dict[str, Any]:
+        """The part of the position after so many rounds that lets a loader with workers skip them, if it can."""
+        saved = self._workers and self._workers.checkpointed(rounds)
+        return {"worker_states": saved} if saved else {}
 
     def carry_over(self, state: Any) -> None:
         """Load a state from between two epochs. If it marks the end of the data, the empty pass is passed over."""
@@ -173,3 +220,9 @@ class LoaderIterator:
         self.batch_infos.clear()
         if self.source is not self.loader:
             loaders.stop_workers(self.source)
+
+
+def _report_skipped(seek: Seek, latest: Any) -> Any:
+    for index in range(seek.rounds):
+        seek.on_progress(index, False)
+    return latest

@@ -29,15 +29,15 @@ class LoaderParts:
     """
 
     def __init__(self, loader: Any, trainer: Any, owners: Collection[Any]) -> None:
-        self._loader, self._trainer, self._owners = loader, trainer, owners
+        self._loader, self.trainer, self._owners = loader, trainer, owners
 
     @cached_property
     def _loading(self) -> Search:
         """What makes a batch from its indices. Of any iterable but a DataLoader, that is all of it."""
         loader = self._loader
         if not isinstance(loader, DataLoader):
-            return Search({"loader": loader}, [self._trainer])
-        return Search({"dataset": loader.dataset, "collate_fn": loader.collate_fn}, [self._trainer, loader])
+            return Search({"loader": loader}, [self.trainer])
+        return Search({"dataset": loader.dataset, "collate_fn": loader.collate_fn}, [self.trainer, loader])
 
     @cached_property
     def _sampling(self) -> Search:
@@ -45,7 +45,7 @@ class LoaderParts:
         loader = self._loader
         if not isinstance(loader, DataLoader):
             return Search({}, [])
-        return Search(attributes_without_iterator(loader), [self._trainer, loader, loader.dataset, loader.collate_fn])
+        return Search(attributes_without_iterator(loader), [self.trainer, loader, loader.dataset, loader.collate_fn])
 
     # Generators
 

@@ -52,7 +52,7 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
 
 def with_index_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    return _variant(loader, in_order=True, **{name: sampler})
+    return variant_of(loader, in_order=True, **{name: sampler})
 
 
 def unshuffled(loader: Any) -> Any:
@@ -60,7 +60,9 @@ def unshuffled(loader: Any) -> Any:
     if not is_indexed(loader) or not loader.batch_size:
         return loader
     in_order = SequentialSampler(loader.dataset)
-    return _variant(loader, sampler=in_order, batch_sampler=BatchSampler(in_order, loader.batch_size, loader.drop_last))
+    return variant_of(
+        loader, sampler=in_order, batch_sampler=BatchSampler(in_order, loader.batch_size, loader.drop_last)
+    )
 
 
 def can_count_samples(loader: Any) -> bool:
@@ -71,13 +73,13 @@ def can_count_samples(loader: Any) -> bool:
 
 def with_sample_counts(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A loader that yields ``(batch, number of samples)``."""
-    return _variant(loader, collate_fn=partial(_collate_and_count, loader.collate_fn))
+    return variant_of(loader, collate_fn=partial(_collate_and_count, loader.collate_fn))
 
 
 def with_worker_settings(loader: DataLoader[Any], rank: int, prefetch_factor: int | None) -> DataLoader[Any]:
     """Its workers surely start, outlast a pre-emption signal and, unless ``rank`` is 0, draw numbers of their own."""
     start = partial(start_worker, rank, loader.worker_init_fn)
-    variant = _variant(loader, worker_init_fn=start, prefetch_factor=prefetch_factor or loader.prefetch_factor)
+    variant = variant_of(loader, worker_init_fn=start, prefetch_factor=prefetch_factor or loader.prefetch_factor)
     variant.multiprocessing_context = worker_context(loader.multiprocessing_context)
     return variant
 
@@ -95,7 +97,8 @@ def _collate_and_count(collate: Callable[[Any], Any], samples: list[Any]) -> tup
     return collate(samples), len(samples)
 
 
-def _variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+def variant_of(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A shallow copy with these attributes changed. It does not share the loader's persistent workers."""
     variant = copy.copy(loader)
     vars(variant).update(changes)  # DataLoader.__setattr__ refuses new samplers.
     forget_persistent_iterator(variant)

@@ -2,9 +2,10 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -17,14 +18,25 @@ BUDGET = 200_000
 """Objects that one search looks into. Numbers, text, tensors and plain containers of those do not count."""
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.Tensor, torch.nn.Parameter, numpy.ndarray}
-_ATOMS |= set(numpy.sctypeDict.values())
+_ATOMS |= {*numpy.sctypeDict.values(), type(Path())}
 _CONTAINERS = {list, tuple, set, frozenset, dict}
 
 
 class Search:
-    """Breadth first, so that if the budget runs out, it is in a long list of samples and not before a transform."""
+    """Breadth first, so that if the budget runs out, it is in a long list of samples and not before a transform.
 
-    def __init__(self, roots: dict[str, Any], stop_at: Iterable[Any]) -> None:
+    ``leaves_out`` says which values are neither listed nor looked into. By default those are plain data.
+    """
+
+    def __init__(
+        self,
+        roots: dict[str, Any],
+        stop_at: Iterable[Any],
+        leaves_out: Callable[[Any], bool] | None = None,
+        budget: int | None = None,
+        on_left_out: Callable[[Any], None] = lambda value: None,
+    ) -> None:
+        leaves_out, budget = leaves_out or _is_only_data, budget or BUDGET
         self.found: dict[str, Any] = {}
         self.gave_up_at: str | None = None
         """The first path that was not searched, if the budget ran out."""
@@ -32,9 +44,12 @@ class Search:
         waiting: deque[Iterable[tuple[str, Any]]] = deque([roots.items()])
         while waiting:
             for path, value in waiting.popleft():
-                if id(value) in seen or _is_only_data(value):
+                if id(value) in seen:
                     continue
-                if len(self.found) == BUDGET:
+                if leaves_out(value):
+                    on_left_out(value)
+                    continue
+                if len(self.found) == budget:
                     self.gave_up_at = path
                     return
                 seen.add(id(value))

@@ -2,11 +2,15 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+
+Detour = Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]
+"""Given the function that begins a pass over the sampler, it returns the batches to hand out instead."""
 
 
 class Ranks(Protocol):
@@ -39,12 +43,22 @@ class RecordingSampler:
         self.offset = 0
         """How many of the sampler's batches to leave out at its start."""
         self.handed_out: deque[Any] = deque()
+        self._through: Detour | None = None
 
     def __iter__(self) -> Iterator[Any]:
         self.handed_out.clear()
         # Not a generator itself: a sampler that shuffles in __iter__ must do so when the loader asks.
-        self._batches = self._draw()
+        self._batches = self._through(self._draw) if self._through else self._draw()
         return self._record()
+
+    @contextmanager
+    def drawing_through(self, detour: Detour) -> Iterator[None]:
+        """A pass that begins within this takes its batches from ``detour``."""
+        self._through = detour
+        try:
+            yield
+        finally:
+            self._through = None
 
     def _draw(self) -> Iterator[Any]:
         return islice(self.source, self.offset, None)
