@@ -136,6 +136,14 @@ def test_with_a_loading_thread_or_accumulation(arguments):
     assert samples_loaded_by_exact_resume(SKIPPED["global generators"], step, **arguments) == 2 * 10
 
 
+@pytest.mark.cuda
+def test_with_pinned_memory_and_a_batch_copied_ahead():
+    loaded = samples_loaded_by_exact_resume(
+        lambda: batches(global_noise, pin_memory=True), accelerator="cuda", devices=1
+    )
+    assert loaded == 2 * 10
+
+
 @pytest.mark.parametrize("epoch", [0, 1])
 def test_persistent_workers_go_on_into_later_epochs(epoch, capsys):
     def persistent():

@@ -134,8 +134,8 @@ class DistributedLoader:
 
     def _warn_of_dropping(self) -> None:
         warn(
-            f"The {self.settings.name} has drop_last=True, so it ends when the first rank runs dry, and other ranks "
-            "leave several batches unread. Share the data out evenly, or pass drop_last=False."
+            f"The {self.settings.name} has drop_last=True, so it ends when the first rank runs out of batches, and "
+            "other ranks leave several batches unread. Share the data out evenly, or pass drop_last=False."
         )
 
     def _read_limit(self) -> int | None:
@@ -281,7 +281,7 @@ class ShardedLoader(DistributedLoader):
 
 
 class PerRankLoader(DistributedLoader):
-    """Each rank reads a loader of its own, and they may run dry at different times."""
+    """Each rank reads a loader of its own, and they may run out of batches at different times."""
 
     _compared = False
 

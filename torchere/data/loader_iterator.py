@@ -138,19 +138,26 @@ class LoaderIterator:
         return batch
 
     def _begin(self, seek: Seek | None) -> tuple[Iterator[Any], Callable[[], Any]]:
-        """The loader's iterator, and a function that takes it past the batches that are done and returns the last."""
-        position, workers = seek.position if seek else {}, self._workers
-        if workers:
-            workers.begin_pass()
-        saved: Any = position.get("worker_states")
+        """The loader's iterator, and a function that takes it past the batches that are done, as ``_catch_up`` does."""
+        if self._workers:
+            self._workers.begin_pass()
+        if seek is None:
+            return self._iterate({}), lambda: None
+        saved: Any = seek.position.get("worker_states")
+        workers = self._workers if self._workers and self._workers.can_skip_to(saved) else None
         # Skipping and replaying call collectives in different orders, so all ranks must do the same.
-        if seek and seek.rounds and seek.all_agree(workers is not None and workers.can_skip_to(saved)) and workers:
-            batches, latest, has_skipped = workers.skip(saved, seek.rounds, seek.on_indices_drawn, seek.all_agree)
-            if has_skipped:
-                return batches, partial(_report_skipped, seek, latest)
-            return batches, partial(self._catch_up, batches, replace(seek, on_indices_drawn=lambda index: None))
-        batches = self.own_state.begin(position) if self.own_state else iter(self.source)
-        return batches, partial(self._catch_up, batches, seek) if seek else lambda: None
+        all_can_skip = seek.rounds > 0 and seek.all_agree(workers is not None)
+        if workers is None or not all_can_skip:
+            batches = self._iterate(seek.position)
+            return batches, partial(self._catch_up, batches, seek)
+        batches, latest, has_skipped = workers.skip(saved, seek.rounds, seek.on_indices_drawn, seek.all_agree)
+        if has_skipped:
+            return batches, partial(_report_skipped, seek, latest)
+        with_indices_at_hand = replace(seek, on_indices_drawn=lambda index: None)
+        return batches, partial(self._catch_up, batches, with_indices_at_hand)
+
+    def _iterate(self, position: dict[str, Any]) -> Iterator[Any]:
+        return self.own_state.begin(position) if self.own_state else iter(self.source)
 
     def _catch_up(self, batches: Iterator[Any], seek: Seek) -> Any:
         """Pass over the batches that are done. Returns what the last can be checked by."""
@@ -182,7 +189,7 @@ class LoaderIterator:
         return "generators" in position or not (self.parts.loads_with_generators or declares_state)
 
     def _read_again(self, batches: Iterator[Any], index: int) -> Any:
-        """Load a batch and drop it. Streams, and workers with unknown state, get to their position only so."""
+        """Load a batch and drop it. A stream, or a worker with unknown state, cannot be moved on otherwise."""
         if (batch := next(batches, END)) is END:
             return None
         if self._workers:

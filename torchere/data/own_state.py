@@ -34,7 +34,7 @@ class OwnState:
         self._of_workers: dict[int, bytes] = {}
         """Each worker's random state after the latest batch that was read from it."""
         if self.tracks_workers:
-            source.collate_fn = partial(_collate_and_mark, source.collate_fn)
+            source.collate_fn = partial(_collate_with_random_state, source.collate_fn)
             source.worker_init_fn = partial(_start_and_restore, source.worker_init_fn, self._of_workers)
 
     @property
@@ -93,7 +93,7 @@ def _iterates_as_torchdatas(loader: Any) -> bool:
     return package is not None and type(loader).__iter__ is package.StatefulDataLoader.__iter__
 
 
-def _collate_and_mark(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, int, bytes]:
+def _collate_with_random_state(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, int, bytes]:
     worker = get_worker_info()
     assert worker is not None
     return collate(samples), worker.id, pickle.dumps(host_random_state())  # As tensors it would take shared memory.

@@ -54,7 +54,7 @@ class Reporter:
         starts: dict[int, WorkerStart],
     ) -> None:
         self._worker_init_fn, self._collate_fn = worker_init_fn, collate_fn
-        self._stop_at, self._starts = stop_at, starts
+        self.stop_at, self._starts = stop_at, starts
         self._watches: list[ChangeWatch] = []
         """The watch of what is nearby, then that of everything while it is needed. Empty if there are no reports."""
         self._generators: dict[str, Any] = {}
@@ -64,7 +64,7 @@ class Reporter:
 
     def __getstate__(self) -> dict[str, Any]:
         """``stop_at`` holds the Trainer, which must not be sent to a spawned worker."""
-        return vars(self) | {"_stop_at": ()}
+        return vars(self) | {"stop_at": ()}
 
     def start(self, worker_id: int) -> None:
         self._worker_init_fn(worker_id)  # First, because it may seed generators or make new ones.
@@ -88,7 +88,7 @@ class Reporter:
         worker = get_worker_info()
         assert worker is not None
         roots = {"dataset": worker.dataset, "collate_fn": self._collate_fn, "worker_init_fn": self._worker_init_fn}
-        nearby = watch_nearby(roots, self._stop_at)
+        nearby = watch_nearby(roots, self.stop_at)
         own = {path: g for path, g in nearby.generators.items() if not generators.is_global(g)}
         if len(own) > _MOST_GENERATORS or any(getattr(g, "device", _CPU) != _CPU for g in own.values()):
             return []
@@ -96,7 +96,7 @@ class Reporter:
         self._first_states = {path: _pack(generator) for path, generator in self._generators.items()}
         if start is None:
             return [nearby]
-        everything, known = watch_everything(roots, self._stop_at), set(map(id, self._generators.values()))
+        everything, known = watch_everything(roots, self.stop_at), set(map(id, self._generators.values()))
         if everything is None or not known.issuperset(map(id, everything.generators.values())):
             return []
         for path, state in start.states.items():
