@@ -27,8 +27,9 @@ class CatchUpProgress:
         if was_loaded and self._reported_at is None:
             self._reported_at = time.monotonic()
             self._say(
-                f"Loading this epoch's first {self._rounds} batches again, because a stream or a worker's random "
-                "numbers reach their place in no other way. torchdata's StatefulDataLoader would save that."
+                f"Loading this epoch's first {self._rounds} batches again, because a stream, or a worker whose "
+                "state the checkpoint cannot restore, reaches its position in no other way. A loader with a "
+                "state_dict, such as torchdata's StatefulDataLoader, would save that."
             )
         elif self._reported_at is not None and time.monotonic() - self._reported_at >= _SECONDS_BETWEEN_REPORTS:
             self._reported_at = time.monotonic()

@@ -40,6 +40,7 @@ def what_is_inexact(loaders: Loaders, epoch: int, saved: dict[str, Any], saved_r
     train, all_loaders = loaders.train, [loader for of_stage in loaders.values() for loader in of_stage]
     with_workers = [loader for loader in all_loaders if getattr(loader.loader, "num_workers", 0)]
     other_ranks, position = saved_ranks != train.ranks.data_parallel_size, saved.get("position", {})
+    saved_workers = (position.get("worker_states") or {}).get("num_workers")
     of_order = {
         f"it was saved by {saved_ranks} ranks, which shared out this loader in another way": (
             other_ranks and position.get("rounds") and not train.follows_any_layout
@@ -54,6 +55,9 @@ def what_is_inexact(loaders: Loaders, epoch: int, saved: dict[str, Any], saved_r
     of_bits = {
         f"it was saved by {saved_ranks} ranks": other_ranks,
         "it was saved between two updates or amid validation": not saved["is_exact"],
+        f"it was saved with num_workers={saved_workers}, and each worker draws its own random numbers": (
+            saved_workers not in (None, getattr(train.loader, "num_workers", 0))
+        ),
         "random draws in persistent workers cannot be restored": any(
             getattr(loader.loader, "persistent_workers", False) for loader in with_workers
         ),

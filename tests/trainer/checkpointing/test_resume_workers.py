@@ -241,7 +241,7 @@ def test_other_state_is_reached_by_loading_again(name, capsys):
     assert "first 15 batches again" in capsys.readouterr().err
 
 
-def test_another_number_of_workers_or_an_older_checkpoint_loads_again():
+def test_another_number_of_workers_or_an_older_checkpoint_loads_again(capsys):
     unbroken = fit(batches(lambda data, index: 0.0), save_every=15)
     checkpoint = torch.load("saved/step=15.ckpt")
     del checkpoint["loops"]["ranks"][0]["position"]["worker_states"]
@@ -249,6 +249,7 @@ def test_another_number_of_workers_or_an_older_checkpoint_loads_again():
     for path, workers in (("saved/step=15.ckpt", 1), ("older.ckpt", 2)):
         assert_same_weights(fit(batches(lambda data, index: 0.0, num_workers=workers), 1, path).model, unbroken.model)
         assert LOADED.value == 2 * BATCHES
+        assert ("saved with num_workers=2" in capsys.readouterr().err) == (workers == 1)
 
 
 @on_ranks(2)
