@@ -106,7 +106,7 @@ class Run:
         self._log_hyperparameters()
         self.loaders.open(call.stage)
         if not self.loaders[call.stage]:
-            yield list
+            yield list  # No loaders, so no results.
         elif call.stage == PREDICT:
             yield partial(predict, self.evaluation, call.return_predictions, call.gather_predictions)
         else:
@@ -144,7 +144,7 @@ class Run:
         self.loop = FitLoop(
             trainer, optimization, self.evaluation, LoopState(trainer, hooks, self.loaders, optimization)
         )
-        if checkpoint:
+        if checkpoint:  # Its hooks may ask for the optimizers, so the loop comes first.
             state = ResumedLoopState(trainer, hooks, self.loaders, optimization)
             restoring.restore_weights(trainer, checkpoint)
             state.load_state_dict(restoring.restore_training(trainer, hooks, checkpoint), stopping, restored_attributes)
