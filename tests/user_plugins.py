@@ -27,7 +27,8 @@ class AllReduce(pl.strategies.DistributedStrategy):
         if loss is not None:
             backward(loss)
         for parameter in self.module.parameters():
-            parameter.grad = self.reduce(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+            if parameter.requires_grad:
+                parameter.grad = self.reduce(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
         return self.agree(votes)
 
 

@@ -109,6 +109,15 @@ def test_a_layout_that_would_skip_data_is_refused(world):
         trainer(strategy=Lopsided(), devices=world).fit(Net(), loader())
 
 
+def test_a_synchronize_that_forgets_the_votes_is_named():
+    class Forgetful(pl.strategies.SingleDeviceStrategy):
+        def synchronize(self, loss, backward, votes):
+            backward(loss)
+
+    with pytest.raises(pl.ConfigurationError, match=r"Forgetful\.synchronize returned None.*self\.agree"):
+        trainer(strategy=Forgetful()).fit(Net(), loader())
+
+
 class FlatGradients(pl.strategies.SingleDeviceStrategy):
     """Moves each gradient into one flat buffer as soon as it is made, so ``p.grad`` is always None."""
 

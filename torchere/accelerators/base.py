@@ -184,7 +184,13 @@ class Accelerator:
         if votes is None:
             self.training_type_plugin.accumulate(loss, scaled)
             return ()
-        return self.training_type_plugin.synchronize(loss, scaled, votes)
+        sums = self.training_type_plugin.synchronize(loss, scaled, votes)
+        if sums is None and votes:
+            raise ConfigurationError(
+                f"{type(self.training_type_plugin).__name__}.synchronize returned None. It must return the sums of "
+                "the votes: end it with `return self.agree(votes)`."
+            )
+        return sums
 
     def finish_gradients(self, optimizer: Optimizer, correction: float = 1.0) -> None:
         """Turn what backward left into the true gradients: unscaled, and multiplied by ``correction``."""

@@ -26,7 +26,7 @@ from torchere.data.worker_reports import Report, Reporter, WorkerStart
 from torchere.internals.data_loading import iterates_as_a_dataloader, persistent_iterator
 
 _FEWEST_CHECKED = 4  # Batches. With few workers, one from each could match by chance.
-_SPARE_REPORTS = 64  # A checkpoint from between two updates goes back to the first batch of the unfinished update.
+_SPARE_REPORTS = 64  # A checkpoint from partway through an update goes back to that update's first batch.
 
 Checkpointed = dict[str, Any]
 """``first``, the index of the first batch to load again; ``checksums`` from there on; each worker's ``states``."""

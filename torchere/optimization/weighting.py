@@ -19,7 +19,7 @@ class LossWeights:
         self._ranks = strategy.data_parallel_size
         self._batches = 1
         self.equal = equal
-        self.typical = 0.0
+        self.kept_reference = 0.0
         """The reference that ranks keep from earlier updates, so that they need not agree on one each time."""
         self.reference = 0.0
         self._seeks_reference = False
@@ -32,7 +32,7 @@ class LossWeights:
     def begin(self, batches: int = 1) -> None:
         """``batches`` is how many each rank accumulates in a full update. This one may end sooner."""
         self._batches, self.own = batches, 0.0
-        self.reference = 1.0 if self.equal else self.typical if self._ranks > 1 else 0.0
+        self.reference = 1.0 if self.equal else self.kept_reference if self._ranks > 1 else 0.0
         self._seeks_reference = not self.reference
 
     def add(self, weight: float) -> tuple[float, float]:
@@ -55,7 +55,7 @@ class LossWeights:
             return 1.0
         if self._ranks > 1:
             mean = total / (self._ranks * self._batches)
-            self.typical = mean if mean > self.reference * (1 + _ROUNDING) else self.reference
+            self.kept_reference = mean if mean > self.reference * (1 + _ROUNDING) else self.reference
         correction = self.reference * self._batches * self._ranks / total
         return 1.0 if -_ROUNDING < correction - 1 < _ROUNDING else correction
 

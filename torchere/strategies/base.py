@@ -58,10 +58,12 @@ class TrainingTypePlugin(ABC):
     supports_closures: ClassVar[bool] = True
     """Whether an optimizer such as LBFGS, which works on all parameters at once, can be used."""
     supports_inference_mode: ClassVar[bool] = True
+    """Whether evaluation may use ``torch.inference_mode``. If not, it uses ``torch.no_grad``."""
     supports_compile: ClassVar[bool] = True
     runs_originals: ClassVar[bool] = True
     """Whether steps run on the user's own module and optimizers, and not on copies or shards of them."""
     runs_lazy_devices: ClassVar[bool] = False
+    """Whether it can drive devices that only record operations, as XLA's do."""
     cluster_environment: ClusterEnvironment | None = None
     """Set by training types that span processes."""
     compute_dtype: torch.dtype = torch.float32
@@ -221,6 +223,9 @@ class TrainingTypePlugin(ABC):
 
         Every rank calls this, with None for ``loss`` if it has nothing to add. ``votes`` are a few control values,
         such as the loss weight and stop requests. Return their sums over all ranks, as ``agree`` does.
+
+        The gradients still carry the loss scale and a provisional weight. Do what depends on their true size, such as
+        thresholding, in ``optimizer_step``. Under manual optimisation every backward pass comes here, without votes.
         """
         if loss is not None:
             backward(loss)
@@ -322,7 +327,10 @@ class TrainingTypePlugin(ABC):
     ragged_round = uneven_round
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
-        """Give every rank the buffers of rank ``src``, and its parameters too if asked."""
+        """Give every rank the buffers of rank ``src``, and its parameters too if asked.
+
+        It is called at set-up, after each uneven round, and for the buffers before evaluation.
+        """
 
     # Checkpoints
 
@@ -331,7 +339,10 @@ class TrainingTypePlugin(ABC):
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Called after ``wrap``, with tensors on the host. If the number of ranks has changed, all get rank 0's."""
+        """Called once weights and optimizers are restored, with tensors on the host.
+
+        If the number of ranks has changed, all get rank 0's state.
+        """
 
     def module_state(self) -> dict[str, Any]:
         """The whole, plain module's ``state_dict``. All ranks call this; rank 0's result is saved."""

@@ -98,7 +98,7 @@ class Run:
     def _evaluating(self) -> Iterator[Callable[[], Any]]:
         trainer, call = self.trainer, self.call
         if checkpoint := find_checkpoint(trainer, call.ckpt_path, call.weights_only):
-            restoring.show_to_module(self.module, checkpoint)
+            restoring.call_load_hook(self.module, checkpoint)
         trainer.accelerator.setup(self.module, None)
         if checkpoint:
             restoring.restore_weights(trainer, checkpoint)
@@ -136,7 +136,7 @@ class Run:
     def _build_fit_loop(self) -> FitLoop:
         trainer, hooks = self.trainer, self.hooks
         checkpoint = find_checkpoint(trainer, self.call.ckpt_path, self.call.weights_only)
-        restored_attributes = restoring.show_to_module(self.module, checkpoint) if checkpoint else set()
+        restored_attributes = restoring.call_load_hook(self.module, checkpoint) if checkpoint else set()
         self._set_up_optimizers()
         stopping = Stopping(trainer, self.preemption)
         kind = AutomaticOptimization if self.module.automatic_optimization else ManualOptimization

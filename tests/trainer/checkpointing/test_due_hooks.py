@@ -175,4 +175,4 @@ def check_random_case(seed, **arguments):
 def test_any_callbacks_saving_in_any_hook_resume_exactly_or_say_why_not(seed, capsys):
     if case := check_random_case(seed):
         said = capsys.readouterr().err
-        assert "was saved before Nudging" in said or "saved between two updates" in said, case
+        assert "was saved before Nudging" in said or "saved partway through an update" in said, case

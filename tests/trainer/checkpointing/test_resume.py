@@ -101,7 +101,7 @@ class Case:
     def fit(self, seed, ckpt_path=None, signal_at=None, folder="unused", **arguments):
         pl.seed_everything(seed, verbose=False)
         every = {} if self.stop == "epoch end" else {"every_n_train_steps": 1}
-        every["save_on_train_epoch_end"] = self.accumulate > 1 or None  # Validation may fall between two updates.
+        every["save_on_train_epoch_end"] = self.accumulate > 1 or None  # Validation may fall partway through an update.
         saver = ModelCheckpoint(folder, "{step}", save_top_k=-1 if folder == "all" else 0, **every)
         run = trainer(
             accelerator=self.device,
@@ -305,7 +305,7 @@ def test_a_checkpoint_between_two_updates_does_their_batches_again(capsys):
     trainer(accumulate_grad_batches=3).fit(unbroken := Model(), numbers(range(8)))
     trainer(accumulate_grad_batches=3).fit(model := Seeing(), numbers(range(8)), ckpt_path="between.ckpt")
     assert model.seen == [3, 4, 5, 6, 7] and model.weight == unbroken.weight
-    assert "saved between two updates" in capsys.readouterr().err
+    assert "saved partway through an update" in capsys.readouterr().err
 
 
 def test_a_checkpoint_from_the_start_of_an_epoch():

@@ -258,7 +258,15 @@ def test_what_cannot_be_found_again_is_said(capsys):
     assert "is an iterator, which begins again" in capsys.readouterr().err
     for hook in ("on_train_batch_start", "on_validation_start"):
         run_twice(lambda: (Net(), [loader(), loader()], {}), (hook, 2), save)
-        assert "between two updates or amid validation" in capsys.readouterr().err
+        assert "partway through an update or amid validation" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("steps", "is_said"), [(4, True), (3, False)], ids=["within an epoch", "between epochs"])
+def test_another_batch_size_is_said_where_it_repeats_samples(steps, is_said, capsys):
+    (stopped := trainer(max_epochs=3, max_steps=steps)).fit(Net(), loader(4, 12))
+    stopped.save_checkpoint("stopped.ckpt")
+    trainer(max_epochs=3).fit(Net(), loader(3, 12), ckpt_path="stopped.ckpt")
+    assert ("skipped: it was saved within an epoch with batch_size=4" in capsys.readouterr().err) == is_said
 
 
 # Modules
@@ -342,6 +350,62 @@ def test_the_same_after_an_epoch_that_was_cut_short(cls):
     torch.manual_seed(0)
     trainer(max_epochs=3).fit(unbroken := cls(), loader(samples=12))
     assert_same_weights(resumed, unbroken)
+
+
+class Counted:
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class CountedData(Counted, pl.DataModule):
+    def train_dataloader(self):
+        return loader(samples=12)
+
+
+class CountedStrategy(Counted, pl.strategies.SingleDeviceStrategy):
+    pass
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_an_epoch_hook_acts_once_on_the_data_module_and_the_strategy(hook):
+    def count_up(self, trainer, module):
+        trainer.datamodule.count += 1
+        trainer.strategy.count += 1
+
+    def fit(path=None, **arguments):
+        counting = type("Counting", (pl.Callback,), {hook: count_up})()
+        run = trainer(max_epochs=3, strategy=CountedStrategy(), callbacks=counting, **arguments)
+        run.fit(Net(), CountedData(), ckpt_path=path)
+        return run
+
+    fit(max_steps=5).save_checkpoint("stopped.ckpt")
+    resumed = fit("stopped.ckpt")
+    assert (resumed.datamodule.count, resumed.strategy.count) == (3, 3)
+
+
+@pytest.mark.parametrize("moment", [("on_train_batch_end", 4), ("on_train_batch_end", 5)])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_data_module_that_saves_its_loaders_state_itself(workers, moment):
+    class Data(pl.DataModule):
+        def __init__(self):
+            super().__init__()
+            self.loader = StatefulDataLoader(dataset(12), 4, shuffle=True, num_workers=workers)
+
+        def train_dataloader(self):
+            return self.loader
+
+        def state_dict(self):
+            return self.loader.state_dict()
+
+        def load_state_dict(self, state):
+            self.loader.load_state_dict(state)
+
+    assert_resumes_exactly(lambda: (AnnealedInHooks(dropout=0.5), [Data()], {}), moment)
 
 
 def test_a_checkpoint_from_validation_keeps_the_modes_of_training():

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from torchere.batches.nesting import map_tensors
 from torchere.data.distributed_loader import DistributedLoader, Round
 from torchere.hooks import overrides
 from torchere.metric_objects import metric_states
@@ -22,7 +21,7 @@ from torchere.trainer.hook_table import Hooks
 from torchere.trainer.loaders import Loaders
 from torchere.trainer.snapshots.module_state import Flags
 from torchere.trainer.snapshots.random_state import RandomState
-from torchere.trainer.snapshots.training_state import OptimizerSettings
+from torchere.trainer.snapshots.training_state import OptimizerSettings, StrategyState
 from torchere.trainer.state import TRAIN, VALIDATE, Phase
 
 if TYPE_CHECKING:
@@ -134,7 +133,7 @@ class LoopState:
     def ending_early(self) -> Iterator[None]:
         """Around ``on_train_epoch_end`` of an epoch that is cut short. A resumed run will undo what it changes."""
         listeners = (*self._hooks.of[TRAIN].epoch_end, *self._hooks.monitors_epoch_end)
-        self._early_end = BeforeEarlyEnd(self._module, listeners, self._strategy)
+        self._early_end = BeforeEarlyEnd(self._trainer, listeners)
         self._hooks.monitors_epoch_end.schedule()
         try:
             yield
@@ -164,7 +163,7 @@ class LoopState:
         return state | ({"added_groups": added} if any(added) else {})
 
     def _state_of_strategy(self) -> dict[str, Any]:
-        mine = map_tensors(self._strategy.state_dict(), lambda tensor: tensor.detach().to("cpu", copy=True))
+        mine = StrategyState(self._strategy).state_dict()
         of_ranks = self._strategy.gather_objects(mine, "saving the strategy's state")
         return {"strategy": {type(self._strategy).__qualname__: of_ranks}} if any(of_ranks) else {}
 

@@ -85,7 +85,8 @@ def _check_same_model(trainer: Trainer, checkpoint: dict[str, Any], path: str, w
     if found := differences(checkpoint, trainer.lightning_module, trainer.datamodule):
         raise CheckpointError(
             f"ckpt_path={wanted!r} found {path}, which is another model's: {'; '.join(found)}. Give each "
-            "experiment its own logger name or dirpath, or pass the path itself to use it anyway."
+            "experiment its own logger name or dirpath, or pass the path itself to use it anyway. fit then "
+            "restores the saved optimizer settings too, such as the learning rate."
         )
 
 

@@ -25,11 +25,16 @@ from torchere.callbacks import (
 from torchere.checkpoint_format import load_weights, with_plain_keys
 from torchere.hooks import overrides
 from torchere.module import Module
-from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.hook_table import Listener
 from torchere.trainer.snapshots import Snapshot, Stateful
 from torchere.trainer.snapshots.module_state import Attributes, ExtraStates, Numbers, Weights, host_copy
-from torchere.trainer.snapshots.training_state import CallbackStates, OptimizerSettings, OptimizerTensors
+from torchere.trainer.snapshots.training_state import (
+    CallbackStates,
+    DataModuleState,
+    OptimizerSettings,
+    OptimizerTensors,
+    StrategyState,
+)
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -58,6 +63,8 @@ def repeat_epoch_start(trainer: Trainer, listeners: list[Listener], restored_att
         Weights(module),
         ExtraStates(module),
         _callbacks(users),
+        DataModuleState(trainer.datamodule),
+        StrategyState(trainer.strategy),
         OptimizerSettings(optimizers, trainer.lr_scheduler_configs),
         OptimizerTensors(optimizers),
     )
@@ -69,12 +76,13 @@ def repeat_epoch_start(trainer: Trainer, listeners: list[Listener], restored_att
 class BeforeEarlyEnd:
     """The state before ``on_train_epoch_end`` is called for an epoch that was cut short."""
 
-    def __init__(self, module: Module, listeners: Iterable[Listener], strategy: TrainingTypePlugin) -> None:
-        self._strategy, users = strategy, _users(listeners, "on_train_epoch_end")
+    def __init__(self, trainer: Trainer, listeners: Iterable[Listener]) -> None:
+        module, users = trainer.lightning_module, _users(listeners, "on_train_epoch_end")
+        self._strategy = trainer.strategy
         self._weights, self._extra, self._numbers = Weights(module), ExtraStates(module), Numbers(module)
-        self._callbacks = _callbacks(users)
-        parts: tuple[Stateful, ...] = (self._numbers, self._callbacks, *((self._weights, self._extra) if users else ()))
-        self._before = Snapshot(*parts).states
+        self._callbacks, self._datamodule = _callbacks(users), DataModuleState(trainer.datamodule)
+        if_users: tuple[Stateful, ...] = (self._weights, self._extra, self._datamodule) if users else ()
+        self._before = Snapshot(self._numbers, self._callbacks, *if_users).states
 
     def changes(self) -> dict[str, Any]:
         """What ``undo`` needs: the earlier states, and each weight and number that has changed. All ranks call this."""
@@ -82,6 +90,7 @@ class BeforeEarlyEnd:
         undo = {
             "weights": self._changed_weights() | with_plain_keys(before.get(self._extra, {})),
             "callbacks": before[self._callbacks],
+            "datamodule": before.get(self._datamodule, {}),
             "attributes": {name: value for name, value in before[self._numbers].items() if now.get(name) != value},
         }
         return {"undo": map_tensors(undo, Tensor.cpu)} if any(undo.values()) else {}
@@ -105,4 +114,5 @@ def undo(trainer: Trainer, changes: dict[str, Any]) -> None:
         load = partial(trainer.strategy.load_module_state, strict=False)
         load_weights(trainer.lightning_module, changes["weights"], load, trainer.ckpt_path)
     CallbackStates(trainer.callbacks).load_state_dict(changes["callbacks"])
+    DataModuleState(trainer.datamodule).load_state_dict(changes.get("datamodule", {}))
     Numbers(trainer.lightning_module).load_state_dict(changes["attributes"])

@@ -17,7 +17,7 @@ from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.checkpointing import lightning, migrations
 from torchere.trainer.checkpointing.parameter_groups import add_missing_groups
 from torchere.trainer.hook_table import Hooks
-from torchere.trainer.snapshots.training_state import CallbackStates
+from torchere.trainer.snapshots.training_state import CallbackStates, DataModuleState
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -33,20 +33,19 @@ def check_resumable(checkpoint: dict[str, Any], path: Location) -> None:
         )
 
 
-def show_to_module(module: Module, checkpoint: dict[str, Any]) -> set[str]:
-    """Call its ``on_load_checkpoint``. Returns the names of the attributes which that has set."""
+def call_load_hook(module: Module, checkpoint: dict[str, Any]) -> set[str]:
+    """Call the module's ``on_load_checkpoint``. Returns the names of the attributes which that has set."""
     before = dict(vars(module))
     mapped.call_hook(module.on_load_checkpoint, checkpoint)
     return {name for name, value in vars(module).items() if value is not before.get(name)}
 
 
 def restore_weights(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """And the data module's state."""
-    module, datamodule = trainer.lightning_module, trainer.datamodule
+    """Restore what evaluation needs too: the weights, and the data module's state."""
+    module = trainer.lightning_module
     load = partial(trainer.strategy.load_module_state, strict=module.strict_loading)
     load_weights(module, mapped.borrow(checkpoint, "state_dict"), load, trainer.ckpt_path)
-    if datamodule is not None and (key := type(datamodule).__qualname__) in checkpoint:
-        datamodule.load_state_dict(checkpoint[key])
+    DataModuleState(trainer.datamodule).load_state_dict(checkpoint)
 
 
 def restore_training(trainer: Trainer, hooks: Hooks, checkpoint: dict[str, Any]) -> dict[str, Any]:

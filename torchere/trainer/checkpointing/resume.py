@@ -21,6 +21,8 @@ from torchere.trainer.state import TRAIN, VALIDATE, Phase, Stage
 
 
 class Stopping(Protocol):
+    """What a resume needs of ``loops/stopping.py``, which is on a higher floor."""
+
     def agree(self) -> None: ...
 
     def exit_if_signalled(self) -> None: ...
@@ -39,7 +41,7 @@ class ResumedLoopState(LoopState):
         self._stopping, self._restored_attributes = stopping, restored_attributes
         self._ranks: list[dict[str, Any]] = state["ranks"]
         """Each saved rank's state, until the loop has returned to it."""
-        self._waiting = {key: state[key] for key in state.keys() & {"undo", "gradients"}}
+        self._deferred = {key: state[key] for key in state.keys() & {"undo", "gradients"}}
         """Applied only if training goes on: a run with nothing left to train ends as the saved one did."""
         self._random_to_draw_order: dict[str, Any] = {}
         self._random_on_arrival: dict[str, Any] = {}
@@ -95,7 +97,7 @@ class ResumedLoopState(LoopState):
             return super().begin_epoch()
         self._flags_at_first = self._flags.state_dict()
         self._warn_if_inexact()
-        self._apply_waiting()
+        self._apply_deferred()
         objects = self._saved_loader_objects()
         if "random" in self._mine:
             self._load_random_state(self._mine.get("at_epoch_start", self._mine["random"]), TRAIN, VALIDATE)
@@ -126,12 +128,12 @@ class ResumedLoopState(LoopState):
         trainer.say(resume_warnings.what_is_inexact(self._loaders, self._progress.epoch, mine, len(self._ranks)))
         trainer.say(resume_warnings.what_is_unsaved(mine.get("unsaved", [])))
 
-    def _apply_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, {}
-        if "undo" in waiting:
-            undo(self._trainer, waiting["undo"])
-        if "gradients" in waiting:
-            self._strategy.load_gradients(waiting["gradients"])
+    def _apply_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, {}
+        if "undo" in deferred:
+            undo(self._trainer, deferred["undo"])
+        if "gradients" in deferred:
+            self._strategy.load_gradients(deferred["gradients"])
 
     def _saved_loader_objects(self) -> dict[str, Any]:
         loader, mine = self._loaders.train, self._mine
@@ -197,18 +199,18 @@ class ResumedLoopState(LoopState):
             call_due_hooks(self._trainer, self._hooks)
             self._stopping.agree()
 
-    def _arrive(self, came_the_same_way: bool) -> None:
+    def _arrive(self, saw_the_same_batches: bool) -> None:
         """The loader has passed over the batches that are done."""
         state, self._random_on_arrival = self._random_on_arrival, {}
         self._load_random_state(state, VALIDATE)
-        self._trainer.say(None if came_the_same_way else resume_warnings.OTHER_BATCHES)
+        self._trainer.say(None if saw_the_same_batches else resume_warnings.OTHER_BATCHES)
 
     # Saving again, before the way back is complete
 
     def _state_of_ranks(self) -> dict[str, Any]:
         if not self._ranks:
             return super()._state_of_ranks()
-        return {"progress": self._counters(0), "due_hooks": self._due, "ranks": self._ranks} | self._waiting
+        return {"progress": self._counters(0), "due_hooks": self._due, "ranks": self._ranks} | self._deferred
 
     def _random_to_go_on_with(self) -> dict[str, Any]:
         return self._random_on_arrival or super()._random_to_go_on_with()

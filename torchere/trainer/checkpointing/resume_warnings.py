@@ -41,20 +41,25 @@ def what_is_inexact(loaders: Loaders, epoch: int, saved: dict[str, Any], saved_r
     with_workers = [loader for loader in all_loaders if getattr(loader.loader, "num_workers", 0)]
     other_ranks, position = saved_ranks != train.ranks.data_parallel_size, saved.get("position", {})
     saved_workers = (position.get("worker_states") or {}).get("num_workers")
+    batch_size = getattr(train.loader, "batch_size", None)
+    saved_batch_size = position.get("batch_size", batch_size)
     of_order = {
+        f"it was saved within an epoch with batch_size={saved_batch_size}": (
+            saved_batch_size != batch_size and (position["rounds"] or position["offset"])
+        ),
         f"it was saved by {saved_ranks} ranks, which shared out this loader in another way": (
             other_ranks and position.get("rounds") and not train.follows_any_layout
         ),
         "the train loader is an iterator, which begins again without its earlier epochs": (
             isinstance(train.loader, Iterator) and epoch and not hasattr(train.loader, "state_dict")
         ),
-        "it was saved between two updates, where the stream's own state was already further on": (
+        "it was saved partway through an update, where the stream's own state was already further on": (
             not saved["is_exact"] and position and "loader" not in position and train.carried_over() is not None
         ),
     }
     of_bits = {
         f"it was saved by {saved_ranks} ranks": other_ranks,
-        "it was saved between two updates or amid validation": not saved["is_exact"],
+        "it was saved partway through an update or amid validation": not saved["is_exact"],
         f"it was saved with num_workers={saved_workers}, and each worker draws its own random numbers": (
             saved_workers not in (None, getattr(train.loader, "num_workers", 0))
         ),

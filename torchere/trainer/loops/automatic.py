@@ -44,7 +44,7 @@ class AutomaticOptimization(Optimization):
         self._batches: list[tuple[Any, int, int | None]] = []
         self._weighted_loss = 0.0
 
-    def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_last: bool) -> Any:
+    def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_final: bool) -> Any:
         self._index = index
         if not self.pending:
             self._accumulate = self.trainer.accumulate_grad_batches
@@ -60,31 +60,32 @@ class AutomaticOptimization(Optimization):
         weight = 0 if loss is None else samples if output is loss else loss_weight(output, samples)
         if not weight and self._all_must_step:
             loss = self._loss_for_other_ranks(batch, loss, dummy)
-        self._backward(loss, weight, is_last)
+        self._backward(loss, weight, is_final)
         if self._needs_closure:
             self._batches.append((batch, index, size))
         if not weight and not self.pending and (uneven or batch is not NO_BATCH):
             self._after_others_backward()
         return output
 
-    def _backward(self, loss: Tensor | None, weight: float, is_last: bool) -> None:
+    def _backward(self, loss: Tensor | None, weight: float, is_final: bool) -> None:
         trainer, update, is_first = self.trainer, self.update, not self.pending
         if is_first:
             if self.hooks.before_zero_grad:
                 self.hooks.before_zero_grad(self.optimizer)
             self._zero_grad(self.optimizer)
             self._batches, self._weighted_loss = [], 0.0
-            update.weights.typical = trainer.progress.unit_weight
+            update.weights.kept_reference = trainer.progress.unit_weight
             update.weights.begin(self._accumulate)
         if loss is not None and weight:
             if self._keeps_loss:
                 trainer.metrics.latest_loss = loss.detach()
             if self._needs_closure:
                 self._weighted_loss += (1 if update.weights.equal else weight) * loss.item()
-        is_last = is_last or self.pending + 1 >= self._accumulate
-        update.add(self.optimizer, loss, weight, is_last, self.stopping.requests() if self.has_other_ranks else ())
-        self.pending = 0 if is_last else self.pending + 1
-        if self.is_compiled and is_first and not is_last:
+        ends_update = is_final or self.pending + 1 >= self._accumulate
+        votes = self.stopping.requests() if self.has_other_ranks else ()
+        update.add(self.optimizer, loss, weight, ends_update, votes)
+        self.pending = 0 if ends_update else self.pending + 1
+        if self.is_compiled and is_first and not ends_update:
             self.copy_gradients_out_of_graph()
 
     def finish_update(self) -> None:
@@ -100,7 +101,7 @@ class AutomaticOptimization(Optimization):
                 self._stepped = update.step(self.optimizer, self._closure() if self._needs_closure else None)
             if self.precision.scales_loss:
                 update.end()
-            progress.unit_weight = update.weights.typical
+            progress.unit_weight = update.weights.kept_reference
         self._batches = []
         progress.updates += 1
         progress.global_step += 1
@@ -121,7 +122,7 @@ class AutomaticOptimization(Optimization):
             self.update.clip(self.optimizer, limit, algorithm or "norm")
 
     def flush(self) -> None:
-        self._backward(None, 0, is_last=True)
+        self._backward(None, 0, is_final=True)
         self.finish_update()
 
     # A rank with nothing to add
@@ -167,7 +168,7 @@ class AutomaticOptimization(Optimization):
             if calls > 1:
                 batches = self._batches
                 for number, (batch, index, size) in enumerate(batches, 1):
-                    self.run_batch(batch, index, size, None, is_last=number == len(batches))
+                    self.run_batch(batch, index, size, None, is_final=number == len(batches))
                 self.update.finish_gradients(self.optimizer)
                 self._clip()
             # A line search must see one loss, or the ranks would take different steps.

@@ -125,7 +125,7 @@ class FitLoop:
 
     def _validate(self) -> None:
         progress, optimization, validated_before = self.progress, self.optimization, self.progress.validated_at
-        # Between two updates there is no state to save, so a signal waits, and so do the gradients.
+        # Partway through an update there is no state to save, so a signal waits, and so do the gradients.
         before = None if optimization.pending else self.evaluation.before_validation()
         progress.validated_at = progress.total_rounds
         self.state.note_flags()

@@ -38,7 +38,7 @@ class ManualOptimization(Optimization):
         self._ban_on_collectives = ExitStack()
         self._unstepped = list(trainer.optimizers)
 
-    def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_last: bool) -> Any:
+    def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_final: bool) -> Any:
         self._is_uneven, self._unstepped = uneven is not None, list(self.trainer.optimizers)
         self._weight = 0 if batch is NO_BATCH else 1 if size is None or self.update.weights.equal else size
         if uneven is None:

@@ -59,8 +59,11 @@ class Optimization(ABC):
     # For the fit loop
 
     @abstractmethod
-    def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_last: bool) -> Any:
-        """Forward and backward for one round's batch, which may be ``NO_BATCH``. Returns the step's output."""
+    def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_final: bool) -> Any:
+        """Forward and backward for one round's batch, which may be ``NO_BATCH``. Returns the step's output.
+
+        ``is_final`` says that no batch follows, as at the end of an epoch, so the update must end with this one.
+        """
 
     @abstractmethod
     def finish_update(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 class Stateful(Protocol):
     def state_dict(self) -> Any:
-        """A copy, which later changes do not reach."""
+        """What ``load_state_dict`` needs to put this part back as it is now."""
 
     def load_state_dict(self, state: Any, /) -> None: ...
 
