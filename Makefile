@@ -1,30 +1,42 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+XLA_PINS := torch==2.9.0 torch_xla==2.9.0
 
-.PHONY: demo test test-gpu test-xla lint bench gpu-check
+# Three files at a time on two cores, because a test of real processes often waits. The cases of one file share their launches.
+PARALLEL := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+
+.PHONY: demo test test-gpu test-xla lint bench gpu-check bytecode
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py --accelerator cpu --strategy dp --precision 16 --devices 2
 
-# Two files at a time, because a test of real processes mostly waits. The cases of one file share their launches.
-test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
+test: $(VENV)/.test bytecode
+	$(BIN)/python -m pytest $(PARALLEL) $(PYTEST_ARGS)
 
 # Every test marked cuda, on two simulated GPUs. It needs a C++ compiler.
-test-gpu: $(VENV)/.test
+test-gpu: $(VENV)/.test bytecode
 	$(BIN)/python tests/simulated_gpu/build.py
 	TORCHERE_REQUIRE_GPU=1 PYTHONPATH="$(CURDIR)/tests/simulated_gpu/activate$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(BIN)/python -m pytest -m cuda --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
+		$(BIN)/python -m pytest -m cuda $(PARALLEL) $(PYTEST_ARGS)
 
 # torch_xla needs torch 2.9, our oldest, so it gets an environment of its own, which runs the quick tests too.
-test-xla: $(VENV)-xla/.installed
-	$(VENV)-xla/bin/python -m pytest -m "xla or not processes" $(PYTEST_ARGS)
+test-xla: $(VENV)-xla/.installed bytecode
+	$(VENV)-xla/bin/python -m pytest -m "xla or not processes" $(PARALLEL) $(PYTEST_ARGS)
 
-$(VENV)-xla/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)-xla
-	$(VENV)-xla/bin/python -m pip install --quiet torch==2.9.0 torch_xla==2.9.0 --editable ".[test]"
+$(VENV)-xla/.installed: pyproject.toml $(VENV)-xla/.torch
+	$(VENV)-xla/bin/python -m pip install --quiet $(XLA_PINS) --editable ".[test]"
 	touch $@
+
+# Apart from the rest, so that CI can install these large wheels while it does other things.
+$(VENV)-xla/.torch:
+	$(PYTHON) -m venv $(VENV)-xla
+	$(VENV)-xla/bin/python -m pip install --quiet $(XLA_PINS)
+	touch $@
+
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' many processes would otherwise compile the source again.
+bytecode:
+	$(PYTHON) -m compileall -q torchere tests
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

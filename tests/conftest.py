@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -41,6 +42,13 @@ def registry():
 def slurm():
     with two_node_slurm() as cluster:
         yield cluster
+
+
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run the files that start the most jobs go first, so that no worker is left alone with one."""
+    if hasattr(config, "workerinput"):
+        jobs = Counter(item.path for item in items if item.get_closest_marker("processes"))
+        items.sort(key=lambda item: (-jobs[item.path], item.path))
 
 
 def pytest_runtest_setup(item):
