@@ -8,7 +8,7 @@ import pytest
 
 from jobs import PYTHON, TESTS, Job, run
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.heavy]
 EXAMPLES = TESTS.parent / "examples"
 
 

@@ -28,7 +28,7 @@ from jobs import PYTHON, Job
 from programs import command
 from reference import Net, loader, trainer
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.heavy]
 
 VARIABLE = "GLOO_SOCKET_IFNAME"
 TIMEOUT = timedelta(seconds=30)

@@ -9,7 +9,7 @@ from clusters import free_port, require_programs, torchrun
 from jobs import PYTHON, Job, assert_all_end, run
 from programs import command, pids, reports
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.heavy]
 
 ONE_NODE = [[0, 0, 0, 2], [1, 1, 0, 2]]  # Global rank, local rank, node rank and world size.
 TWO_NODES = [[0, 0, 0, 2], [1, 0, 1, 2]]

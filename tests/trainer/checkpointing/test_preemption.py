@@ -63,6 +63,7 @@ def test_torchrun_restarts_after_a_killed_rank(assert_unbroken_bits):
     assert_unbroken_bits(2, 4)
 
 
+@pytest.mark.heavy
 def test_slurm_requeues_on_sigusr1(slurm, assert_unbroken_bits):
     script = "srun " + shlex.join(command("resumable", how="wait", workers=1))
     options = ("--wait", "--parsable", "--requeue", "--nodes=2", "--ntasks=2", "--output=log", "--open-mode=append")
