@@ -100,7 +100,17 @@ class Update:
         """Call once all optimizers have stepped: until then, their gradients must carry the same loss scale."""
         self._precision.update_scale()
 
-    # The rarer cases
+    # Other ways to add a loss
+
+    def add_whole(self, loss: Tensor, weight: float) -> None:
+        """A faster ``weights.begin`` and ``add``, for the only batch of an update in a single process."""
+        hooks = self._hooks
+        self.weights.take_whole(weight)
+        if hooks.before_backward:
+            hooks.before_backward(loss)
+        self._backward(loss, hooks.differentiate, (weight,))
+        if hooks.after_backward:
+            hooks.after_backward()
 
     def add_and_average(self, loss: Tensor, share: float, differentiate: Callable[[Tensor], None]) -> None:
         """In place of ``add``, for a caller that does not know which pass is an update's last.

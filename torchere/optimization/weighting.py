@@ -59,6 +59,10 @@ class LossWeights:
         correction = self.reference * self._batches * self._ranks / total
         return 1.0 if -_ROUNDING < correction - 1 < _ROUNDING else correction
 
+    def take_whole(self, weight: float) -> None:
+        """In place of the three methods above, if one batch is the whole update. Its loss needs no factor."""
+        self._batches, self.total = 1, weight
+
     def mean_of(self, weighted_sum: float) -> float:
         """From this rank's sum of ``weight * loss``, the loss of the whole update. All ranks call this together."""
         (of_all,) = self._strategy.sum_data_parallel([weighted_sum])

@@ -75,12 +75,16 @@ class AutomaticOptimization(Optimization):
             self._zero_grad(self.optimizer)
             self._batches, self._weighted_loss = [], 0.0
             update.weights.kept_reference = trainer.progress.unit_weight
-            update.weights.begin(self._accumulate)
         if loss is not None and weight:
             if self._keeps_loss:
                 trainer.metrics.latest_loss = loss.detach()
             if self._needs_closure:
                 self._weighted_loss += (1 if update.weights.equal else weight) * loss.item()
+            if self._accumulate == 1 and not self.has_other_ranks:
+                update.add_whole(loss, weight)
+                return
+        if is_first:
+            update.weights.begin(self._accumulate)
         ends_update = is_final or self.pending + 1 >= self._accumulate
         votes = self.stopping.requests() if self.has_other_ranks else ()
         update.add(self.optimizer, loss, weight, ends_update, votes)
