@@ -5,7 +5,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -80,6 +80,27 @@ def instance(
         is_the_class = isinstance(value, type) and issubclass(value, kind)
         reject(owner, name, value, f"give {wanted}." + (" This is a class: call it." if is_the_class else ""))
     return value
+
+
+def checked(check: Callable[..., Any], **options: Any) -> Any:
+    """An attribute that is checked whenever it is set, by the constructor or later.
+
+    In a class body: ``patience: int = checked(whole_number, least=0)``.
+    """
+    return _CheckedAttribute(check, options)
+
+
+class _CheckedAttribute:
+    """It has no ``__get__``, so reading the attribute is a plain look-up in the instance."""
+
+    def __init__(self, check: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._check, self._options = check, options
+
+    def __set_name__(self, cls: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, owner: object, value: Any) -> None:
+        vars(owner)[self._name] = self._check(owner, self._name, value, **self._options)
 
 
 def _scalar(value: Any) -> Any:

@@ -155,7 +155,7 @@ class Timeline(Scalar):
         ({"num_sanity_val_steps": 2}, 5, [0, 5]),
         ({"fast_dev_run": 2, "max_epochs": 9}, 2, [2]),
         ({"max_epochs": 9, "callbacks": EarlyStopping("score", 0.1, 2)}, 20, [5, 10, 15, 20]),
-        ({"max_epochs": 9, "min_epochs": 4, "callbacks": EarlyStopping("score", patience=1)}, 20, [5, 10, 15, 20]),
+        ({"max_epochs": 9, "min_epochs": 4, "callbacks": EarlyStopping("score", 0.1, 1)}, 20, [5, 10, 15, 20]),
         ({"val_check_interval": 1, "callbacks": EarlyStopping("score", patience=1)}, 3, [1, 2, 3]),
     ],
 )

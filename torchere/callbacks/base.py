@@ -32,6 +32,12 @@ class Callback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
+    def _start_afresh(self) -> None:
+        """A built-in callback forgets here what it has learnt of one model, before it serves another."""
+
+    def _note_batch_end(self, trainer: Trainer) -> None:
+        """Lets a built-in callback see whether an override of ``on_train_batch_end`` has called ``super()``."""
+
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None: ...
 
     def teardown(self, trainer: Trainer, pl_module: Module, stage: str) -> None: ...
@@ -63,6 +69,7 @@ class Callback:
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         """A rank without a batch is shown another rank's, and ``trainer.batch_is_borrowed`` is True."""
+        self._note_batch_end(trainer)
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Called after every round's batch hooks and logging. Unlike them, it needs no dummy batch on an idle rank."""

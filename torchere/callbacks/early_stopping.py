@@ -6,8 +6,12 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.callbacks.monitor import Monitor
+from torchere.errors import warn
 from torchere.module import Module
 from torchere.unsupported import refuse
 
@@ -20,7 +24,17 @@ class EarlyStopping(Monitor):
 
     It also stops on a non-finite value, on one better than ``stopping_threshold``, and on one worse than
     ``divergence_threshold``. A check follows each validation run, or each epoch if there is no validation.
+    A stop that has to wait for ``min_epochs`` or ``min_steps`` is called off if the value recovers meanwhile.
     """
+
+    min_delta: float = checked(check.real_number)
+    patience: float = checked(check.real_number, least=0)
+    verbose: bool = checked(check.flag)
+    strict: bool = checked(check.flag)
+    check_finite: bool = checked(check.flag)
+    stopping_threshold: float | None = checked(check.real_number, optional=True)
+    divergence_threshold: float | None = checked(check.real_number, optional=True)
+    check_on_train_epoch_end: bool | None = checked(check.flag, optional=True)
 
     def __init__(
         self,
@@ -36,7 +50,7 @@ class EarlyStopping(Monitor):
         check_on_train_epoch_end: bool | None = None,
         log_rank_zero_only: bool = True,
     ) -> None:
-        if not log_rank_zero_only:
+        if not check.flag(self, "log_rank_zero_only", log_rank_zero_only):
             refuse("EarlyStopping(log_rank_zero_only=False)", "Leave it out: all ranks see the same value.")
         super().__init__(monitor, mode)
         self.min_delta = min_delta
@@ -47,61 +61,112 @@ class EarlyStopping(Monitor):
         self.stopping_threshold = stopping_threshold
         self.divergence_threshold = divergence_threshold
         self.check_on_train_epoch_end = check_on_train_epoch_end
-        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self._forget_scores()
+        self._check_thresholds()
+        if self.min_delta < 0:
+            warn(
+                f"{type(self).__name__}(min_delta={min_delta!r}) counts a slightly worse value as an improvement. "
+                "To ask for a least improvement, give a positive number, in either mode."
+            )
+
+    def _checked_monitor(self, value: Any) -> Any:
+        return check.instance(self, "monitor", value, str, "the name of a logged value")
+
+    def _check_thresholds(self) -> None:
+        goal, limit = self.stopping_threshold, self.divergence_threshold
+        if goal is not None and limit is not None and self.badness(goal) > self.badness(limit):
+            fix = f"with mode={self.mode!r} and divergence_threshold={limit}, any value would stop training."
+            check.reject(self, "stopping_threshold", goal, f"{fix} Swap the two, or change the mode.")
+
+    def _forget_scores(self) -> None:
+        self.best_score = torch.tensor(math.inf if self.mode == "min" else -math.inf)
         self.wait_count = 0
         self.stopped_epoch = 0
         self._score: float | None = None
+        self._is_deferred = False
+        """Whether the latest check would have stopped training, but for ``min_epochs`` or ``min_steps``."""
 
-    @property
-    def state_key(self) -> str:
-        return f"{type(self).__qualname__}{ {'monitor': self.monitor, 'mode': self.mode} }"
+    _start_afresh = _forget_scores
 
     def state_dict(self) -> dict[str, Any]:
         names = ("wait_count", "stopped_epoch", "best_score", "patience")
-        return {name: getattr(self, name) for name in names} | {"score": self._score}
+        return {name: getattr(self, name) for name in names} | {"score": self._score} | super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """``patience`` stays this run's, so that a resumed run can be given more."""
+        super().load_state_dict(state_dict)
         vars(self).update({name: state_dict[name] for name in ("wait_count", "stopped_epoch", "best_score")})
         self._score = state_dict.get("score")
 
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._is_deferred &= stage != "fit"
+
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """A run that had stopped stays so."""
-        if trainer.ckpt_path and self._score is not None and self._stop_if_due(trainer, self._score):
+        super().on_train_start(trainer, pl_module)
+        self._is_deferred = False
+        if not trainer.ckpt_path or not (reason := self._reason_to_stop()):
+            return
+        self._stop(trainer, reason)
+        if not self._is_deferred:
             trainer.say("That is where the saved run stopped. To train on, give EarlyStopping more room, or drop it.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         in_fit = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.epoch_is_cut_short
         if in_fit and not self.acts_at_epoch_end(trainer, self.check_on_train_epoch_end):
-            self._check(trainer)
+            self._run_early_stopping_check(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         # An epoch that was cut short will be finished, and checked, by the run that resumes it.
         if trainer.progress.epoch_is_complete and self.acts_at_epoch_end(trainer, self.check_on_train_epoch_end):
-            self._check(trainer)
+            self._run_early_stopping_check(trainer)
 
-    def _check(self, trainer: Trainer) -> None:
+    # Subclasses that were written for Lightning call and override the next two under these names.
+
+    def _run_early_stopping_check(self, trainer: Trainer) -> None:
         score = None if trainer.fast_dev_run else self.read(trainer, self.strict)
         if score is None:
             return
-        self._score = score
-        has_improved = self.badness(score) + self.min_delta < self.badness(self.best_score.item())
+        self._check_thresholds()
+        should_stop, reason = self._evaluate_stopping_criteria(torch.tensor(score, dtype=torch.float64))
+        if should_stop:
+            self.stopped_epoch = trainer.current_epoch
+            self._stop(trainer, reason)
+        elif self._is_deferred:
+            self._is_deferred, self.stopped_epoch = False, 0
+            trainer.say(f"{self.monitor} has recovered to {score:.4g}, so training will not stop early.")
+        elif self.verbose:
+            trainer.say(reason)
+
+    def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
+        """Count this score. Returns whether to stop, and what to tell the user."""
+        score = self._score = float(current)
+        has_improved = self.badness(score) + self.min_delta < self.badness(float(self.best_score))
         if not self._broken_bound(score):
             self.wait_count = 0 if has_improved else self.wait_count + 1
             self.best_score = torch.tensor(score, dtype=torch.float64) if has_improved else self.best_score
-        if self._stop_if_due(trainer, score):
-            self.stopped_epoch = trainer.current_epoch
-        elif self.verbose and has_improved:
-            trainer.say(f"{self.monitor} improved to {score:.4g}.")
+        if reason := self._reason_to_stop():
+            return True, reason
+        return False, f"{self.monitor} improved to {score:.4g}." if has_improved else None
 
-    def _stop_if_due(self, trainer: Trainer, score: float) -> bool:
-        reason = self._broken_bound(score)
+    def _stop(self, trainer: Trainer, reason: str | None) -> None:
+        """A deferred stop stays out of ``trainer.should_stop``, so that calling it off cancels nobody else's."""
+        was_deferred = self._is_deferred
+        self._is_deferred = not trainer.progress.has_reached(trainer.min_epochs, trainer.min_steps)
+        if not self._is_deferred:
+            trainer.should_stop = True
+            trainer.say(f"Stopping early: {reason}")
+        elif not was_deferred:
+            trainer.say(f"Stopping early once min_epochs and min_steps allow, unless the value recovers: {reason}")
+
+    def _reason_to_stop(self) -> str | None:
+        if self._score is None:
+            return None
+        reason = self._broken_bound(self._score)
         if not reason and self.wait_count >= max(1, self.patience):
             reason = f"after {self.wait_count} checks without improving on {self.best_score:.4g}"
-        if reason:
-            trainer.should_stop = True
-            trainer.say(f"Stopping early: {self.monitor} is {score:.4g}, {reason}.")
-        return bool(reason)
+        return reason and f"{self.monitor} is {self._score:.4g}, {reason}."
 
     def _broken_bound(self, score: float) -> str | None:
         badness = self.badness(score)

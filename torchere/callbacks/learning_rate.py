@@ -6,8 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.callbacks.base import Callback
 from torchere.errors import ConfigurationError
+from torchere.loggers.writing import write_metrics
 from torchere.module import Module
 
 if TYPE_CHECKING:
@@ -20,14 +23,19 @@ class LearningRateMonitor(Callback):
     ``logging_interval`` is ``"step"`` (those that write a log), ``"epoch"``, or None for each scheduler's own.
     """
 
+    logging_interval: str | None = checked(check.choice, allowed=("step", "epoch", None))
+    log_momentum: bool = checked(check.flag)
+    log_weight_decay: bool = checked(check.flag)
+
     def __init__(
         self, logging_interval: str | None = None, log_momentum: bool = False, log_weight_decay: bool = False
     ) -> None:
-        if logging_interval not in (None, "step", "epoch"):
-            raise ConfigurationError(f'logging_interval={logging_interval!r}: choose "step", "epoch" or None.')
         self.logging_interval = logging_interval
         self.log_momentum = log_momentum
         self.log_weight_decay = log_weight_decay
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self.lrs: dict[str, list[float]] = defaultdict(list)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
@@ -46,12 +54,12 @@ class LearningRateMonitor(Callback):
         values: dict[str, float] = {}
         for name, optimizer, interval in _optimizers(trainer):
             if (self.logging_interval or interval or moment) == moment:
-                for number, group in enumerate(optimizer.param_groups, 1):
-                    label = group.get("name") or (f"pg{number}" if len(optimizer.param_groups) > 1 else "")
-                    values |= self._settings(group, f"{name}/{label}" if label else name)
+                for label, group in _labelled(optimizer.param_groups):
+                    if group.get("lr") is not None:  # Some optimizers find their own.
+                        values |= self._settings(group, f"{name}/{label}" if label else name)
         trainer.metrics.for_callbacks.update(values)
-        for logger in trainer.loggers if values and trainer.is_global_zero else ():
-            logger.log_metrics(values, trainer.progress.updates)
+        if values and trainer.is_global_zero:
+            write_metrics(trainer.loggers, values, trainer.progress.updates)
 
     def _settings(self, group: dict[str, Any], name: str) -> dict[str, float]:
         values = {name: float(group["lr"])}
@@ -63,12 +71,26 @@ class LearningRateMonitor(Callback):
         return values
 
 
+def _labelled(groups: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    names = Counter(group.get("name") for group in groups)
+    for number, group in enumerate(groups, 1):
+        name = group.get("name")
+        numbered = f"{name}-pg{number}" if name else f"pg{number}"
+        yield (name or "") if len(groups) == 1 or (name and names[name] == 1) else numbered, group
+
+
 def _optimizers(trainer: Trainer) -> Iterator[tuple[str, Any, str | None]]:
     """Each scheduler's optimizer and then the others, with its name and its scheduler's interval."""
-    found = [(c.name, c.scheduler.optimizer, c.interval) for c in trainer.lr_scheduler_configs]
-    others = [(None, o, None) for o in trainer.optimizers if not any(o is scheduled for _, scheduled, _ in found)]
+    # A scheduler may hold an optimizer that has since been replaced, or one that the Trainer's wraps.
+    scheduled = [(c.name, c.scheduler.optimizer, c.interval) for c in trainer.lr_scheduler_configs]
+    found = [entry for entry in scheduled if any(_share_groups(entry[1], o) for o in trainer.optimizers)]
+    others = [(None, o, None) for o in trainer.optimizers if not any(_share_groups(o, s) for _, s, _ in found)]
     seen: Counter[str] = Counter()
     for name, optimizer, interval in (*found, *others):
         kind = type(getattr(optimizer, "optim", optimizer)).__name__  # A sharded one holds the user's.
         yield name or f"lr-{kind}" + (f"-{seen[kind]}" if seen[kind] else ""), optimizer, interval
         seen[kind] += name is None
+
+
+def _share_groups(first: Any, second: Any) -> bool:
+    return first is second or any(one is other for one in first.param_groups[:1] for other in second.param_groups)

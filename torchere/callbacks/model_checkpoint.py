@@ -5,14 +5,20 @@ from __future__ import annotations
 import copy
 import os
 import time
+from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from torchere.callbacks.checkpoint_names import fill_in
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
+from torchere.callbacks.checkpoint_folders import absolute, default_folder, warn_if_from_another_version
+from torchere.callbacks.checkpoint_names import checked_template, fill_in, has_fields
 from torchere.callbacks.monitor import Monitor
+from torchere.callbacks.overrides import ActsAfterRounds
 from torchere.errors import ConfigurationError
 from torchere.module import Module
 from torchere.plugins.io.base import Location
@@ -25,7 +31,26 @@ if TYPE_CHECKING:
 _KEPT = ("current_score", "best_model_path", "best_model_score", "best_k_models", "last_model_path")
 
 
-class ModelCheckpoint(Monitor):
+def _checked_folder(owner: object, name: str, value: Any) -> str | None:
+    return None if check.path(owner, name, value, optional=True) is None else absolute(value)
+
+
+def _checked_save_last(owner: object, name: str, value: Any) -> Any:
+    return value if value == "link" else check.flag(owner, name, value, optional=True)
+
+
+def _checked_period(owner: object, name: str, value: Any) -> int:
+    return check.whole_number(owner, name, value, optional=True) or 0
+
+
+def _checked_interval(owner: object, name: str, value: Any) -> Any:
+    wanted = "a datetime.timedelta, such as timedelta(minutes=30)"
+    if check.instance(owner, name, value, timedelta, wanted, optional=True) and value < timedelta(0):
+        check.reject(owner, name, value, "give a time that is not negative.")
+    return value
+
+
+class ModelCheckpoint(Monitor, ActsAfterRounds):
     """Keeps the ``save_top_k`` checkpoints with the best ``monitor``; without one, the latest (-1 keeps all).
 
     It saves every ``every_n_epochs`` epochs (1), or every ``every_n_train_steps`` updates, or after each
@@ -35,6 +60,30 @@ class ModelCheckpoint(Monitor):
 
     FILE_EXTENSION = ".ckpt"
     CHECKPOINT_NAME_LAST = "last"
+    CHECKPOINT_JOIN_CHAR = "-"
+    CHECKPOINT_EQUALS_CHAR = "="
+    STARTING_VERSION = 1
+    _has_surplus = False
+    """Whether ``save_top_k`` has changed since the latest save, so that there may be too many files."""
+    _KEY_SETTINGS = ("monitor", "mode", "every_n_train_steps", "every_n_epochs", "train_time_interval")
+
+    def _checked_top_k(self, name: str, value: Any) -> int:
+        count: int = check.whole_number(self, name, value, least=-1)
+        self._has_surplus |= vars(self).get(name, count) != count
+        return count
+
+    dirpath: str | None = checked(_checked_folder)
+    filename: str | None = checked(checked_template)
+    verbose: bool = checked(check.flag)
+    save_last: bool | str | None = checked(_checked_save_last)
+    save_top_k: int = checked(_checked_top_k)
+    save_weights_only: bool = checked(check.flag)
+    auto_insert_metric_name: bool = checked(check.flag)
+    every_n_train_steps: int = checked(_checked_period)
+    train_time_interval: timedelta | None = checked(_checked_interval)
+    every_n_epochs: int = checked(_checked_period)
+    save_on_train_epoch_end: bool | None = checked(check.flag, optional=True)
+    enable_version_counter: bool = checked(check.flag)
 
     def __init__(
         self,
@@ -55,47 +104,60 @@ class ModelCheckpoint(Monitor):
         enable_version_counter: bool = True,
     ) -> None:
         super().__init__(monitor, mode)
-        if save_on_exception:
+        if check.flag(self, "save_on_exception", save_on_exception):
             refuse("ModelCheckpoint(save_on_exception=True)", CALLBACKS["OnExceptionCheckpoint"])
-        triggers = (every_n_train_steps, train_time_interval, every_n_epochs)
-        if sum(map(bool, triggers)) > 1:
-            raise ConfigurationError(
-                "ModelCheckpoint takes one of every_n_train_steps, train_time_interval and every_n_epochs. "
-                "For more, use one ModelCheckpoint for each."
-            )
-        if save_top_k < -1 or (save_top_k > 1 and monitor is None):
-            raise ConfigurationError(
-                f"ModelCheckpoint(save_top_k={save_top_k}): use -1 (all), 0 or 1, or name a monitor to rank by. "
-                'For the latest few, pass monitor="step", mode="max".'
-            )
-        self.given_dirpath = self.dirpath = None if dirpath is None else _absolute(dirpath)
+        self.dirpath = dirpath  # type: ignore[assignment]
+        self.given_dirpath = self.dirpath
         self.filename = filename
         self.verbose = verbose
         self.save_last = save_last
         self.save_top_k = save_top_k
         self.save_weights_only = save_weights_only
         self.auto_insert_metric_name = auto_insert_metric_name
-        self.every_n_train_steps = every_n_train_steps or 0
+        has_no_trigger = every_n_train_steps is None and train_time_interval is None and every_n_epochs is None
+        self.every_n_train_steps = every_n_train_steps  # type: ignore[assignment]
         self.train_time_interval = train_time_interval
-        self.every_n_epochs = 1 if triggers == (None, None, None) else every_n_epochs or 0
+        self.every_n_epochs = 1 if has_no_trigger else every_n_epochs  # type: ignore[assignment]
         self.save_on_train_epoch_end = save_on_train_epoch_end
         self.enable_version_counter = enable_version_counter
+        if sum(map(bool, (self.every_n_train_steps, self.train_time_interval, self.every_n_epochs))) > 1:
+            raise ConfigurationError(
+                "ModelCheckpoint takes one of every_n_train_steps, train_time_interval and every_n_epochs. "
+                "For more, use one ModelCheckpoint for each."
+            )
+        self._check_what_is_kept()
+        self._default_dirpath: str | None = None
+        """The ``dirpath`` that the user did not choose."""
+        self._saved_at_time = 0.0
+        self._start_afresh()
 
+    def _check_what_is_kept(self) -> None:
+        if self.save_top_k > 1 and self.monitor is None:
+            fix = "use -1 (all), 0 or 1, or name a monitor to rank by. For the latest few, pass"
+            check.reject(self, "save_top_k", self.save_top_k, f'{fix} monitor="step", mode="max".')
+        if self.monitor is None or not self.save_top_k or self.enable_version_counter or has_fields(self.filename):
+            return
+        if self.save_top_k > 1 or (self.save_last and self.filename == self.CHECKPOINT_NAME_LAST):
+            other = f"save_top_k={self.save_top_k}" if self.save_top_k > 1 else "save_last"
+            fix = f"with {other} and enable_version_counter=False, a worse checkpoint would overwrite the best."
+            check.reject(self, "filename", self.filename, f'{fix} Add a field to the name, such as "{{epoch}}".')
+
+    def _forget_scores(self) -> None:
+        """The files stay."""
         self.best_k_models: dict[str, Tensor] = {}
         self.best_model_path = ""
         self.best_model_score: Tensor | None = None
         self.current_score: Tensor | None = None
+
+    def _start_afresh(self) -> None:
+        self._forget_scores()
+        if self.dirpath == self._default_dirpath:
+            self.dirpath = self._default_dirpath = None
         self.last_model_path = ""
         self._saved_at_step = 0
         self._seen_step: int | None = None
         """``global_step`` at the end of the previous round."""
-        self._saved_at_time = 0.0
         self._awaits_validation = False
-
-    @property
-    def state_key(self) -> str:
-        names = ("monitor", "mode", "every_n_train_steps", "every_n_epochs", "train_time_interval")
-        return f"{type(self).__qualname__}{ {name: getattr(self, name) for name in names} }"
 
     @property
     def kth_best_model_path(self) -> str:
@@ -114,37 +176,57 @@ class ModelCheckpoint(Monitor):
             "saved_at_step": self._saved_at_step,
             "seen": {"step": self._seen_step},
             "awaits": self._awaits_validation,
+            "given_dirpath": self.given_dirpath,
         }
-        return {name: copy.copy(getattr(self, name)) for name in names} | own
+        return {name: copy.copy(getattr(self, name)) for name in names} | own | super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A resumed run goes on competing with the earlier run's best, unless it is given another ``dirpath``."""
-        for name in _KEPT if self.given_dirpath in (None, state_dict["dirpath"]) else ():
-            setattr(self, name, copy.copy(state_dict[name]))
-        self.dirpath = self.dirpath or state_dict["dirpath"]
+        super().load_state_dict(state_dict)
+        chosen = None if self.dirpath == self._default_dirpath else self.dirpath
+        if self.given_dirpath is None or chosen in (state_dict["dirpath"], state_dict.get("given_dirpath")):
+            for name in _KEPT:
+                setattr(self, name, copy.copy(state_dict[name]))
+        if self.dirpath is None:
+            self.dirpath = self._default_dirpath = state_dict["dirpath"]
         self._saved_at_step = state_dict.get("saved_at_step", self._saved_at_step)
         self._seen_step = state_dict.get("seen", {}).get("step", self._seen_step)
         self._awaits_validation = state_dict.get("awaits", False)
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        self.dirpath = self.dirpath or _absolute(os.path.join(trainer.log_dir, "checkpoints"))
-        self._saved_at_step, self._seen_step = trainer.global_step, None
+        super().setup(trainer, pl_module, stage)
+        self._settle_folder(trainer)
+        self._saved_at_step, self._seen_step, self._saved_at_time = trainer.global_step, None, time.monotonic()
+
+    def _settle_folder(self, trainer: Trainer) -> None:
+        """Rank 0 chooses, because an experiment tracker may know its version only there."""
+        if self.dirpath is None:
+            folder = absolute(default_folder(trainer)) if trainer.is_global_zero else None
+            self.dirpath = self._default_dirpath = trainer.strategy.broadcast(folder)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        super().on_train_start(trainer, pl_module)
         self._saved_at_time = time.monotonic()
+        self._has_surplus &= not trainer.ckpt_path
+        if not trainer.ckpt_path:  # A subclass's setup may not have called ours.
+            self._saved_at_step, self._seen_step = trainer.global_step, None
+        elif trainer.run.call.ckpt_path == "last" and trainer.is_global_zero and self.dirpath == self._default_dirpath:
+            warn_if_from_another_version(trainer)
         self._seen_step = trainer.global_step if self._seen_step is None else self._seen_step
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
-        before, step = self._seen_step or 0, trainer.global_step
+        before, step = self._seen_step, trainer.global_step
         self._seen_step = step
-        if not self.every_n_train_steps and not self.train_time_interval:
+        every, interval = self.every_n_train_steps, self.train_time_interval
+        if not every and interval is None:
             return
-        if self.every_n_train_steps:  # Manual optimisation may take several steps in a round.
-            is_due = step // self.every_n_train_steps > before // self.every_n_train_steps
-        else:
-            elapsed = timedelta(seconds=time.monotonic() - self._saved_at_time)
-            is_late = self.train_time_interval is not None and elapsed >= self.train_time_interval
-            is_due = step > before and trainer.strategy.reduce_boolean_decision(is_late, all=False)
+        before = max(step - 1, 0) if before is None else before
+        is_due = bool(every) and step // every > before // every  # Manual optimisation may take several steps a round.
+        if interval is not None and not is_due and step > before:
+            is_late = timedelta(seconds=time.monotonic() - self._saved_at_time) >= interval
+            is_due = trainer.strategy.reduce_boolean_decision(is_late, all=False)
+        if is_due:
+            self._warn_if_batch_end_was_held_back(trainer)
         self._awaits_validation = is_due and self.monitor is not None and trainer.validation_follows()
         if is_due and not self._awaits_validation:
             self._save(trainer, monitor_is_due=False)
@@ -175,6 +257,8 @@ class ModelCheckpoint(Monitor):
         self._saved_at_step, self._saved_at_time = trainer.global_step, time.monotonic()
         if not trainer.weights_are_fit_to_save():
             return
+        self._check_what_is_kept()
+        self._settle_folder(trainer)
         before = self.state_dict()
         try:
             if self.save_top_k and self.monitor is None:
@@ -189,7 +273,7 @@ class ModelCheckpoint(Monitor):
 
     def _save_latest(self, trainer: Trainer) -> None:
         outdated = self.best_model_path if self.save_top_k == 1 else ""
-        self.best_model_path = self._new_path(trainer, self.filename, replacing=outdated)
+        self.best_model_path = self._new_path(trainer, None, replacing=outdated)
         self._write(trainer, self.best_model_path, outdated)
 
     def _save_if_among_best(self, trainer: Trainer, score: float) -> None:
@@ -197,15 +281,31 @@ class ModelCheckpoint(Monitor):
         if is_unvalidated and self.current_score == score and self.save_top_k > 0:  # It is an earlier model's.
             return
         self.current_score = torch.tensor(score, dtype=torch.float64)
-        outdated = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else ""
-        if outdated and self.badness(score) >= self._badness_of(outdated):
+        self._remove_surplus(trainer)
+        if not self.check_monitor_top_k(trainer, self.current_score):
             return
-        path = self._new_path(trainer, self.filename, replacing=outdated, score=score)
+        outdated = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else ""
+        path = self._new_path(trainer, None, replacing=outdated, score=score)
         self.best_k_models.pop(outdated, None)
         self.best_k_models[path] = self.current_score
         self.best_model_path = min(self.best_k_models, key=self._badness_of)
         self.best_model_score = self.best_k_models[self.best_model_path]
         self._write(trainer, path, outdated)
+
+    def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
+        """Whether a checkpoint with this score is to be kept. All ranks must give the same answer."""
+        if current is None:
+            return False
+        has_room = not len(self.best_k_models) >= self.save_top_k > 0
+        return has_room or self.badness(float(current)) < self._badness_of(self.kth_best_model_path)
+
+    def _remove_surplus(self, trainer: Trainer) -> None:
+        """After ``save_top_k`` was lowered. A run that merely resumes with a lower one leaves the earlier files."""
+        while self._has_surplus and len(self.best_k_models) > self.save_top_k > 0:
+            worst = max(reversed(self.best_k_models), key=self._badness_of)  # Of equals, the first is the best.
+            del self.best_k_models[worst]
+            self._remove_if_ours(trainer, worst)
+        self._has_surplus = False
 
     def _save_last(self, trainer: Trainer) -> None:
         outdated = self.last_model_path
@@ -213,34 +313,58 @@ class ModelCheckpoint(Monitor):
         self._write(trainer, self.last_model_path, outdated)
 
     def _write(self, trainer: Trainer, path: str, outdated: str) -> None:
-        trainer.save_checkpoint(path, self.save_weights_only)
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.after_save_checkpoint(self)
+        self._save_checkpoint(trainer, path)
         if self.verbose:
             trainer.say(f"Saved {path}")
-        # Another run's folder is not ours to tidy, and a file that the user named may be wanted again.
+        if outdated != path:
+            self._remove_if_ours(trainer, outdated)
+
+    def _remove_if_ours(self, trainer: Trainer, outdated: str) -> None:
+        """Another run's folder is not ours to tidy, and a file that the user named may be wanted again."""
         named = trainer.run.call.ckpt_path
         is_ours = outdated.startswith(os.path.join(self.dirpath or "", ""))
         is_ours = is_ours and not (named and file_system(named)[1] == file_system(outdated)[1])
-        if is_ours and outdated != path:
-            trainer.strategy.remove_checkpoint(outdated)
+        if is_ours:
+            self._remove_checkpoint(trainer, outdated)
+
+    # Subclasses that were written for Lightning override the next two under these names.
+
+    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        trainer.save_checkpoint(filepath, self.save_weights_only)
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            logger.after_save_checkpoint(self)
+
+    def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        trainer.strategy.remove_checkpoint(filepath)
+
+    def format_checkpoint_name(
+        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
+    ) -> str:
+        """The path for these values. ``ver`` tells it from a file that has that name already."""
+        template, join = filename or self.filename, self.CHECKPOINT_JOIN_CHAR
+        equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name or template is None else None
+        name = fill_in(template or f"{{epoch}}{join}{{step}}", metrics, equals)
+        parts = (prefix, name, None if ver is None else f"v{ver}")
+        return os.path.join(self.dirpath or "", join.join(part for part in parts if part) + self.FILE_EXTENSION)
 
     def _new_path(self, trainer: Trainer, template: str | None, replacing: str, score: float | None = None) -> str:
         """Rank 0's choice: a name that overwrites no file but the one that it replaces."""
-        values = {**trainer.callback_metrics, "epoch": trainer.current_epoch, "step": trainer.global_step}
-        if score is not None and self.monitor not in ("epoch", "step"):
-            values[str(self.monitor)] = score
-        with_names = self.auto_insert_metric_name or template is None
-        stem = os.path.join(self.dirpath or "", fill_in(template or "{epoch}-{step}", values, with_names))
-        path, version = stem + self.FILE_EXTENSION, 0
+        counters = {"epoch": torch.tensor(trainer.current_epoch), "step": torch.tensor(trainer.global_step)}
+        values = trainer.callback_metrics | counters
+        if score is not None and self.monitor not in counters:
+            values[str(self.monitor)] = torch.tensor(score, dtype=torch.float64)
+        name: Callable[..., str] = self.format_checkpoint_name
+        name = partial(name, values) if template is None else partial(name, values, template)
+        path, version = os.fspath(name()), self.STARTING_VERSION
         while (
             self.enable_version_counter
             and trainer.is_global_zero
             and path != replacing
             and self._is_taken(trainer, path)
         ):
-            version += 1
-            path = f"{stem}-v{version}{self.FILE_EXTENSION}"
+            taken, path, version = path, os.fspath(name(ver=version)), version + 1
+            if path == taken:  # An override that ignores the version means to overwrite.
+                break
         return trainer.strategy.broadcast(path)
 
     def _is_taken(self, trainer: Trainer, path: str) -> bool:
@@ -275,7 +399,3 @@ class DefaultCheckpoint(ModelCheckpoint):
         is_early = epochs <= self.EPOCHS_ALWAYS_SAVED
         if is_early or trainer.strategy.reduce_boolean_decision(is_last or is_late, all=False):
             super()._save_if_epoch_is_due(trainer)
-
-
-def _absolute(path: Location) -> str:
-    return os.fspath(path) if "://" in os.fspath(path) else os.path.abspath(os.path.expanduser(path))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.callbacks.base import Callback
 from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
@@ -21,11 +23,9 @@ class BasePredictionWriter(Callback):
     ``predict(return_predictions=False)``, nothing is kept in memory.
     """
 
+    write_interval: str = checked(check.choice, allowed=("batch", "epoch", "batch_and_epoch"))
+
     def __init__(self, write_interval: str = "batch") -> None:
-        if write_interval not in ("batch", "epoch", "batch_and_epoch"):
-            raise ConfigurationError(
-                f'write_interval={write_interval!r}: choose "batch", "epoch" or "batch_and_epoch".'
-            )
         self.write_interval = write_interval
 
     def write_on_batch_end(

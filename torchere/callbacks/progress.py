@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.callbacks.base import Callback
 from torchere.console import is_notebook, open_console, printable
 from torchere.module import Module
@@ -32,6 +34,13 @@ class ProgressBar(Callback):
     """
 
     monitors_metrics = True  # So that an epoch's line shows what the module logs at its end.
+    refresh_interval: float = checked(check.real_number, least=0)
+    log_interval: float = checked(check.real_number, least=0)
+
+    sanity_check_description = "Sanity check"
+    validation_description = "Validation"
+    test_description = "Test"
+    predict_description = "Prediction"
 
     def __init__(self, refresh_interval: float = 0.2, log_interval: float = 30.0) -> None:
         self.refresh_interval = refresh_interval
@@ -43,6 +52,18 @@ class ProgressBar(Callback):
         self._open_line = 0
         """The length of the line that a notebook shows, and that the next one overwrites."""
         self._next_draw = float("inf")
+
+    def enable(self) -> None:
+        """Show bars again, from the next epoch or stage on."""
+        self.is_enabled = True
+
+    def disable(self) -> None:
+        """Called on every rank but the first as a run starts."""
+        self.is_enabled = False
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        if not trainer.is_global_zero:
+            self.disable()
 
     def get_metrics(self, trainer: Trainer, pl_module: Module) -> dict[str, Any]:
         """What to show beside the bar: the latest loss, and all that was logged with ``prog_bar=True``."""
@@ -71,15 +92,15 @@ class ProgressBar(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
         if trainer.sanity_checking:
-            self._begin(trainer, _Task("Sanity check", sum(trainer.num_sanity_val_batches)))
+            self._begin(trainer, _Task(self.sanity_check_description, sum(trainer.num_sanity_val_batches)))
         else:
-            self._begin(trainer, _Task("Validation", sum(trainer.num_val_batches)))
+            self._begin(trainer, _Task(self.validation_description, sum(trainer.num_val_batches)))
 
     def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._begin(trainer, _Task("Test", sum(trainer.num_test_batches)))
+        self._begin(trainer, _Task(self.test_description, sum(trainer.num_test_batches)))
 
     def on_predict_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._begin(trainer, _Task("Prediction", sum(trainer.num_predict_batches)))
+        self._begin(trainer, _Task(self.predict_description, sum(trainer.num_predict_batches)))
 
     def _advance(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._tasks:
@@ -121,6 +142,9 @@ class ProgressBar(Callback):
                 self._draw(trainer)
 
     def _draw(self, trainer: Trainer) -> None:
+        if not self.is_enabled:
+            self._close()
+            return
         values = self.get_metrics(trainer, trainer.lightning_module)
         shown = printable("  ".join(f"{name} {_short(value)}" for name, value in values.items()))
         if self._live:
@@ -152,9 +176,16 @@ class ProgressBar(Callback):
 class TQDMProgressBar(ProgressBar):
     """The same bar, under Lightning's names. It is redrawn by the clock, and a ``refresh_rate`` of 0 hides it."""
 
+    def _checked_rate(self, name: str, value: Any) -> Any:
+        rate = check.real_number(self, name, value, least=0)
+        self.is_enabled = rate > 0
+        return rate
+
+    refresh_rate: float = checked(_checked_rate)
+
     def __init__(self, refresh_rate: int = 1) -> None:
         super().__init__()
-        self.is_enabled = refresh_rate > 0
+        self.refresh_rate = refresh_rate
 
 
 RichProgressBar = TQDMProgressBar

@@ -4,32 +4,48 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from torchere.callbacks.base import Callback
-from torchere.errors import ConfigurationError
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
+from torchere.callbacks.overrides import ActsAfterRounds
 from torchere.module import Module
 
 if TYPE_CHECKING:
     from torchere.trainer import Trainer
 
-Duration = str | timedelta | dict[str, float]
+Duration = str | timedelta | Mapping[str, float]
 """``"DD:HH:MM:SS"``, a timedelta, or the keywords of one."""
 
 
-class Timer(Callback):
+def _checked_duration(owner: object, name: str, value: Any) -> timedelta | None:
+    duration = None if value is None else _parse(value)
+    if value is not None and duration is None:
+        check.reject(owner, name, value, 'give "DD:HH:MM:SS", a timedelta, or its keywords, such as {"hours": 2}.')
+    return duration
+
+
+class Timer(ActsAfterRounds):
     """Times ``"train"``, ``"validate"`` and ``"test"``, and stops training after ``duration``, resumed runs included.
 
     It looks at the clock after each ``"step"`` or each ``"epoch"``.
     """
 
+    duration: timedelta | None = checked(_checked_duration)
+    interval: str = checked(check.choice, allowed=("step", "epoch"))
+    verbose: bool = checked(check.flag)
+
     def __init__(self, duration: Duration | None = None, interval: str = "step", verbose: bool = True) -> None:
-        if interval not in ("step", "epoch"):
-            raise ConfigurationError(f'Timer(interval={interval!r}): choose "step" or "epoch".')
-        self.duration = None if duration is None else _parse(duration)
+        self.duration = duration  # type: ignore[assignment]
         self.interval = interval
         self.verbose = verbose
+        if self.duration is not None and self.duration < timedelta(0):
+            check.reject(self, "duration", duration, "give a time that is not negative.")
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._started: dict[str, float] = {}
         self._ended: dict[str, float] = {}
         self._trained_before = 0.0
@@ -67,22 +83,33 @@ class Timer(Callback):
     on_train_end = on_validation_end = on_test_end = _end
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if self.interval == "step":
-            self._check(trainer)
+        if self.interval == "step" and self._check(trainer):
+            self._warn_if_batch_end_was_held_back(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         self._check(trainer)
 
-    def _check(self, trainer: Trainer) -> None:
-        if (remaining := self.time_remaining()) is not None and remaining <= 0 and not trainer.should_stop:
-            trainer.should_stop = True  # On this rank's clock. The others hear of it with the next update.
-            trainer.say(f"Stopping: the time limit of {self.duration} is reached." if self.verbose else None)
+    def _check(self, trainer: Trainer) -> bool:
+        """Returns whether it has asked to stop."""
+        if "train" not in self._started:  # A hook has added this callback to a running Trainer.
+            self._started["train"] = time.monotonic()
+        if (remaining := self.time_remaining()) is None or remaining > 0 or trainer.should_stop:
+            return False
+        trainer.should_stop = True  # On this rank's clock. The others hear of it with the next update.
+        trainer.say(f"Stopping: the time limit of {self.duration} is reached." if self.verbose else None)
+        return True
 
 
-def _parse(duration: Duration) -> timedelta:
-    if isinstance(duration, (timedelta, dict)):
-        return timedelta(**duration) if isinstance(duration, dict) else duration
+def _parse(duration: Any) -> timedelta | None:
+    """None if it is no duration."""
+    if isinstance(duration, timedelta):
+        return duration
+    if isinstance(duration, Mapping):
+        try:
+            return timedelta(**duration)
+        except (TypeError, ValueError, OverflowError):
+            return None
     if not (match := re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", str(duration).strip())):
-        raise ConfigurationError(f'The time limit {duration!r} is neither "DD:HH:MM:SS" nor a timedelta.')
+        return None
     days, hours, minutes, seconds = map(int, match.groups())
     return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)

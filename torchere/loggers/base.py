@@ -12,6 +12,13 @@ from torchere.data.sampler_sharding import Ranks
 class Logger(ABC):
     """Receives metrics and hyperparameters. The Trainer passes them on rank 0 alone."""
 
+    save_dir: str | None = None
+    """Without a ``log_dir``, checkpoints go to ``save_dir/name/version``. None stands for ``default_root_dir``."""
+    group_separator = "/"
+    """What joins the parts of a metric's name."""
+    _opened_as: tuple[Any, ...] | None = None
+    """The ``_place`` of the latest run, on rank 0."""
+
     @property
     def name(self) -> str | None:
         return None
@@ -32,6 +39,13 @@ class Logger(ABC):
 
     def open(self, ranks: Ranks) -> None:
         """Called on all ranks as a run starts: the moment to agree on a version."""
+        if ranks.is_global_zero:
+            getattr(self, "experiment", None)  # An experiment tracker starts its run, and gets its version, on this.
+            self._opened_as = self._place()
+
+    def _place(self) -> tuple[Any, ...]:
+        """What tells one run's logs from another's."""
+        return self.save_dir, self.name, self.version
 
     @abstractmethod
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None: ...
@@ -44,7 +58,7 @@ class Logger(ABC):
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None: ...
 
     def save(self) -> None:
-        """Write what is buffered."""
+        """Write what is buffered. Called after each ``log_metrics``, and before each checkpoint."""
 
     def finalize(self, status: str) -> None:
         """Called as a run ends, with ``"success"``, ``"interrupted"`` or ``"failed"``."""

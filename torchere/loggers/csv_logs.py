@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.loggers.versioned import VersionedLogger
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
@@ -19,6 +21,8 @@ class CSVLogger(VersionedLogger):
     Rows are written in groups of ``flush_logs_every_n_steps``, with every checkpoint, and when the run ends.
     """
 
+    flush_logs_every_n_steps: float = checked(check.real_number, least=0)
+
     def __init__(
         self,
         save_dir: Location,
@@ -30,6 +34,14 @@ class CSVLogger(VersionedLogger):
         super().__init__(save_dir, name, version, prefix)
         self.flush_logs_every_n_steps = flush_logs_every_n_steps
         self._rows: list[dict[str, Any]] = []
+        self._logged = 0
+
+    def _leave_folder(self) -> None:
+        CSVLogger.save(self)
+        super()._leave_folder()
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
         self._logged = 0
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

@@ -2,18 +2,28 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
 
+from torchere import argument_checks as check
 from torchere.batches.nesting import move_to_device
 from torchere.data.sampler_sharding import Ranks
 from torchere.errors import ConfigurationError
 from torchere.loggers.versioned import VersionedLogger, readable
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
+
+_WRITER_OPTIONS: dict[str, Callable[..., Any]] = {
+    "comment": check.text,
+    "filename_suffix": check.text,
+    "flush_secs": partial(check.real_number, least=0),
+    "max_queue": check.whole_number,
+    "purge_step": partial(check.whole_number, optional=True),
+}
 
 
 class TensorBoardLogger(VersionedLogger):
@@ -39,11 +49,29 @@ class TensorBoardLogger(VersionedLogger):
                 "TensorBoardLogger needs tensorboard. Run pip install tensorboard, or use CSVLogger."
             )
         super().__init__(save_dir, name, version, prefix)
-        self.sub_dir = sub_dir
-        self._draws_graph = log_graph
-        self._default_metrics = {"hp_metric": -1.0} if default_hp_metric else {}
-        self._writer_options = writer_options
+        self._sub_dir: Location | None = check.path(self, "sub_dir", sub_dir, optional=True)
+        self._draws_graph = check.flag(self, "log_graph", log_graph)
+        self._default_metrics = {"hp_metric": -1.0} if check.flag(self, "default_hp_metric", default_hp_metric) else {}
+        self._writer_options = {key: self._checked_option(key, value) for key, value in writer_options.items()}
         self._writer: Any = None
+
+    def _checked_option(self, name: str, value: Any) -> Any:
+        if name not in _WRITER_OPTIONS:
+            check.reject(self, name, value, f"there is no such argument. Choose from {', '.join(_WRITER_OPTIONS)}.")
+        return _WRITER_OPTIONS[name](self, name, value)
+
+    @property
+    def sub_dir(self) -> Location | None:
+        return self._sub_dir
+
+    @sub_dir.setter
+    def sub_dir(self, folder: Location | None) -> None:
+        self._sub_dir = check.path(self, "sub_dir", folder, optional=True)
+        self._close_writer()
+
+    def _leave_folder(self) -> None:
+        self._close_writer()
+        super()._leave_folder()
 
     @staticmethod
     def is_available() -> bool:
@@ -66,7 +94,7 @@ class TensorBoardLogger(VersionedLogger):
 
     def open(self, ranks: Ranks) -> None:
         super().open(ranks)
-        system, path = file_system(os.path.join(self.log_dir, "hparams.yaml"))
+        system, path = file_system(os.path.join(self.log_dir, self.NAME_HPARAMS_FILE))
         if not system.exists(path):
             super().log_hyperparams({})
 
@@ -98,6 +126,10 @@ class TensorBoardLogger(VersionedLogger):
             self._writer.flush()
 
     def finalize(self, status: str) -> None:
+        self.save()
+        self._close_writer()
+
+    def _close_writer(self) -> None:
         if self._writer:
             self._writer.close()
             self._writer = None

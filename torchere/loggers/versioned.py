@@ -7,15 +7,30 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.data.sampler_sharding import Ranks
+from torchere.errors import ConfigurationError
 from torchere.loggers.base import Logger
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.rank_zero import rank_zero_only
 
 
+def _checked_prefix(owner: object, name: str, value: Any) -> str:
+    return check.text(owner, name, value, optional=True) or ""
+
+
+def version_name(version: int | str) -> str:
+    return version if isinstance(version, str) else f"version_{version}"
+
+
 class VersionedLogger(Logger):
     """Gives each run a folder of its own, and keeps its hyperparameters there in ``hparams.yaml``."""
+
+    LOGGER_JOIN_CHAR = "-"
+    NAME_HPARAMS_FILE = "hparams.yaml"
+    prefix: str = checked(_checked_prefix)
 
     def __init__(
         self,
@@ -24,13 +39,43 @@ class VersionedLogger(Logger):
         version: int | str | None = None,
         prefix: str = "",
     ) -> None:
-        self.save_dir = os.path.expanduser(save_dir)
+        self._save_dir: str = os.path.expanduser(check.path(self, "save_dir", save_dir))
         self.prefix = prefix
-        self._name = name or ""
-        self._version = version
+        self._name: str = os.fspath(check.path(self, "name", name, optional=True) or "")
+        is_number = version is not None and not isinstance(version, (str, os.PathLike))
+        self._version = self._checked_number(version) if is_number else version and os.fspath(version)  # type: ignore[arg-type]
+        self._has_given_version = version is not None
         self._is_settled = version is not None
         self._writes: bool | None = None
         self._hparams: dict[str, Any] = {}
+
+    def _checked_number(self, version: Any) -> Any:
+        """Any number can name a folder, such as a learning rate in a sweep."""
+        try:
+            return check.real_number(self, "version", version)
+        except ConfigurationError:
+            check.reject(self, "version", version, "give a number, a string, or None for the next free number.")
+
+    def _start_afresh(self) -> None:
+        """Before it serves another model. A version that the user gave stays."""
+        self._leave_folder()
+        self._hparams = {}
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @save_dir.setter
+    def save_dir(self, folder: Any) -> None:
+        """What was logged so far stays where it is."""
+        folder = os.path.expanduser(check.path(self, "save_dir", folder))
+        if folder != vars(self).get("_save_dir", folder):
+            self._leave_folder()
+        self._save_dir = folder
+
+    def _leave_folder(self) -> None:
+        if not self._has_given_version:
+            self._version, self._is_settled = None, False
 
     @property
     def name(self) -> str:
@@ -39,11 +84,15 @@ class VersionedLogger(Logger):
     @property
     def version(self) -> int | str:
         if self._version is None:
-            system, root = file_system(self.root_dir)
-            entries = system.ls(root, detail=False) if system.isdir(root) else []
-            taken = [int(match[1]) for entry in entries if (match := re.search(r"/version_(\d+)/?$", entry))]
-            self._version = max(taken, default=-1) + 1
+            self._version = self._get_next_version()
         return self._version
+
+    def _get_next_version(self) -> int | str:
+        """Subclasses that were written for Lightning override this under this name."""
+        system, root = file_system(self.root_dir)
+        entries = system.ls(root, detail=False) if system.isdir(root) else []
+        taken = [int(match[1]) for entry in entries if (match := re.search(r"/version_(\d+)/?$", entry))]
+        return max(taken, default=-1) + 1
 
     @property
     def root_dir(self) -> str:
@@ -55,7 +104,7 @@ class VersionedLogger(Logger):
 
     @property
     def version_dir(self) -> str:
-        return os.path.join(self.root_dir, self.version if isinstance(self.version, str) else f"version_{self.version}")
+        return os.path.join(self.root_dir, version_name(self.version))
 
     @property
     def writes(self) -> bool:
@@ -66,7 +115,11 @@ class VersionedLogger(Logger):
         self._writes = ranks.is_global_zero
         if self._writes:
             self.claim_folder()
+            self._opened_as = self._place()
         self.settle(ranks.broadcast(self.version if self._writes else 0))
+
+    def _place(self) -> tuple[Any, ...]:
+        return self.log_dir, self.prefix
 
     def settle(self, version: int | str) -> None:
         """Take the version that the writing rank has claimed."""
@@ -77,14 +130,17 @@ class VersionedLogger(Logger):
         was_seen = self._version is not None  # The program may have put files there already.
         while not self._is_settled:
             system, folder = file_system(self.version_dir)
+            is_ours_to_count = isinstance(self._version, int) and self._version == self.version  # Not a subclass's.
             with suppress(FileExistsError):
-                system.makedirs(folder, exist_ok=was_seen)
+                system.makedirs(folder, exist_ok=was_seen or not is_ours_to_count)
                 self._is_settled = True
                 return
+            if not is_ours_to_count:
+                raise ConfigurationError(f"{folder} is a file. Move it, or give the logger another version.")
             self._version = int(self.version) + 1
 
     def prefixed(self, name: str) -> str:
-        return f"{self.prefix}-{name}" if self.prefix else name
+        return f"{self.prefix}{self.LOGGER_JOIN_CHAR}{name}" if self.prefix else name
 
     def file(self, name: str, mode: str) -> Any:
         """Open a text file in this run's folder."""
@@ -98,7 +154,7 @@ class VersionedLogger(Logger):
 
         if self.writes:
             self._hparams |= readable(params)
-            with self.file("hparams.yaml", "w") as file:
+            with self.file(self.NAME_HPARAMS_FILE, "w") as file:
                 yaml.safe_dump(self._hparams, file, allow_unicode=True, sort_keys=False)
 
 

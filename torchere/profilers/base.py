@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 
@@ -17,15 +19,24 @@ class Profiler:
     The summary is printed, or written into ``dirpath`` (by default the log folder) if there is a ``filename``.
     """
 
+    dirpath: Location | None = checked(check.path, optional=True)
+    filename: str | None = checked(check.text, optional=True)
+    _stage = ""
+    _rank: int | None = None
+    _log_dir: str | None = None
+
     def __init__(self, dirpath: Location | None = None, filename: str | None = None) -> None:
         self.dirpath = dirpath
         self.filename = filename
-        self._stem = ""
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         """Called as a run starts. ``local_rank`` is None unless there are several ranks."""
-        parts = (stage, self.filename, None if local_rank is None else str(local_rank))
-        self._stem = os.path.join(self.dirpath or log_dir or "", "-".join(filter(None, parts)))
+        self._start_afresh(stage)
+        self._rank, self._log_dir = local_rank, log_dir
+
+    def _start_afresh(self, stage: str) -> None:
+        """Forget the previous run. The Trainer calls this too, because a subclass's ``setup`` may not."""
+        self._stage = stage
 
     def start(self, action_name: str) -> None: ...
 
@@ -63,6 +74,8 @@ class Profiler:
 
     def path(self, extension: str) -> str:
         """A file of this run and rank, in a folder that exists."""
-        system, folder = file_system(os.path.dirname(self._stem))
+        parts = (self._stage, self.filename, None if self._rank is None else str(self._rank))
+        stem = os.path.join(self.dirpath or self._log_dir or "", "-".join(filter(None, parts)))
+        system, folder = file_system(os.path.dirname(stem))
         system.makedirs(folder, exist_ok=True)
-        return self._stem + extension
+        return stem + extension

@@ -1,10 +1,13 @@
 """A trace of a few steps, from torch's profiler."""
 
+import inspect
 import tempfile
 from typing import Any
 
 import torch
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.profilers.base import Profiler
@@ -12,11 +15,38 @@ from torchere.profilers.base import Profiler
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
+def _checked_sort_key(owner: object, name: str, value: Any) -> Any:
+    """The table is sorted by an attribute of torch's averaged events, under any device's name."""
+    from torch.autograd.profiler_util import FunctionEventAvg
+
+    key = check.text(owner, name, value, optional=True)
+    if key is not None and not hasattr(FunctionEventAvg(), key.replace("cuda", "device").replace("xpu", "device")):
+        check.reject(owner, name, value, 'give a column of the table, such as "cpu_time_total" or "count".')
+    return key
+
+
+def _checked_options(owner: object, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    known = inspect.signature(torch.profiler.profile).parameters
+    for key, value in options.items():
+        if key not in known:
+            check.reject(owner, key, value, f"there is no such argument. torch's profiler takes {', '.join(known)}.")
+        if key in ("schedule", "on_trace_ready"):
+            check.function(owner, key, value, optional=True)
+        elif isinstance(known[key].default, bool):
+            check.flag(owner, key, value)
+    return options
+
+
 class PyTorchProfiler(Profiler):
     """Records the five steps after the first, into a file that Perfetto or Chrome opens.
 
     Other keywords go to ``torch.profiler.profile``. With ``schedule=None`` it records the whole run.
     """
+
+    export_to_chrome: bool = checked(check.flag)
+    row_limit: int = checked(check.whole_number, least=-1)
+    sort_by_key: str = checked(_checked_sort_key)
+    profiler_kwargs: dict[str, Any] = checked(_checked_options)
 
     def __init__(
         self,
@@ -36,8 +66,8 @@ class PyTorchProfiler(Profiler):
         self._ranges: dict[str, Any] = {}
         self._step = self._summary = ""
 
-    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
-        super().setup(stage, local_rank, log_dir)
+    def _start_afresh(self, stage: str) -> None:
+        super()._start_afresh(stage)
         self._step, self._summary = _STEPS[("fit", "validate", "test", "predict").index(stage)], ""
 
     def start(self, action_name: str) -> None:

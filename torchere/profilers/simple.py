@@ -5,6 +5,8 @@ from time import perf_counter
 
 import torch
 
+from torchere import argument_checks as check
+from torchere.argument_checks import checked
 from torchere.console import printable
 from torchere.devices import is_started
 from torchere.plugins.io.base import Location
@@ -17,6 +19,8 @@ class SimpleProfiler(Profiler):
     It waits for a GPU around each action, which slows the run. ``extended=False`` leaves out the calls and means.
     """
 
+    extended: bool = checked(check.flag)
+
     def __init__(self, dirpath: Location | None = None, filename: str | None = None, extended: bool = True) -> None:
         super().__init__(dirpath, filename)
         self.extended = extended
@@ -25,8 +29,8 @@ class SimpleProfiler(Profiler):
         self._running = ["everything else"]
         self._since = perf_counter()
 
-    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
-        super().setup(stage, local_rank, log_dir)
+    def _start_afresh(self, stage: str) -> None:
+        super()._start_afresh(stage)
         self.seconds, self.calls, self._since = {}, Counter(), perf_counter()
 
     def start(self, action_name: str) -> None:

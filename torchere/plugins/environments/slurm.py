@@ -2,14 +2,25 @@
 
 import os
 import re
+import signal
 import subprocess
 
+from torchere import argument_checks as check
 from torchere.plugins.environments.base import ClusterEnvironment, port_of_job
 
 _FIRST_RESERVED_STEP = 0xFFFFFFF0  # From here up, step ids mean batch scripts and interactive shells.
 
 
 class SLURMEnvironment(ClusterEnvironment):
+    """Takes Lightning's arguments at their defaults: a job is saved and requeued on SIGUSR1."""
+
+    def __init__(self, auto_requeue: bool = True, requeue_signal: signal.Signals | None = None) -> None:
+        if not check.flag(self, "auto_requeue", auto_requeue):
+            fix = "leave it out. A job is requeued only on SIGUSR1, which Slurm sends only if sbatch has --signal."
+            check.reject(self, "auto_requeue", auto_requeue, fix)
+        if requeue_signal is not None and requeue_signal != signal.SIGUSR1:
+            check.reject(self, "requeue_signal", requeue_signal, "leave it out, and give sbatch --signal=USR1@90.")
+
     @staticmethod
     def detect() -> bool:
         # A batch script or a shell in an allocation has SLURM_NTASKS too, but is a single process.

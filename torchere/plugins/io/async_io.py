@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchere import argument_checks as check
 from torchere.batches.nesting import tensors_in
 from torchere.plugins.io.base import CheckpointIO, Location
 from torchere.plugins.io.torch_io import TorchCheckpointIO
@@ -18,6 +19,9 @@ class AsyncCheckpointIO(CheckpointIO):
     """
 
     def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
+        can_save = hasattr(checkpoint_io, "save_checkpoint") and not isinstance(checkpoint_io, type)
+        if not can_save:
+            check.instance(self, "checkpoint_io", checkpoint_io, CheckpointIO, "a CheckpointIO", optional=True)
         self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
         self._thread: ThreadPoolExecutor | None = None
         self._pending: list[Future[None]] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from torchere.callbacks import EarlyStopping
 from torchere.trainer.checkpointing.preemption import Preemption
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class Stopping:
         self.preemption = preemption
         self.is_agreed = False
         """Whether all ranks know that training stops now."""
+        self.is_deferred = False
+        """Whether an EarlyStopping waits for ``min_epochs`` or ``min_steps``. It is the same on all ranks."""
 
     def requests(self) -> StopRequests:
         return StopRequests(bool(self._trainer.should_stop), self.preemption.must_exit, self.preemption.must_requeue)
@@ -39,12 +42,17 @@ class Stopping:
         trainer, requests = self._trainer, StopRequests(*sums)
         if may_exit and (requests.exit or requests.requeue):
             self.preemption.save_and_exit(requeue=bool(requests.requeue))
-        if requests.stop:
+        may_stop = trainer.progress.has_reached(trainer.min_epochs, trainer.min_steps)
+        if requests.stop or (self.is_deferred and may_stop):
             trainer.should_stop = True
-            self.is_agreed = trainer.progress.has_reached(trainer.min_epochs, trainer.min_steps)
+            self.is_agreed = may_stop
 
     def agree(self, may_exit: bool = True) -> None:
-        self.act_on(self._trainer.strategy.agree(self.requests()), may_exit)
+        trainer = self._trainer
+        is_deferred = any(isinstance(each, EarlyStopping) and each._is_deferred for each in trainer.callbacks)
+        *sums, deferring_ranks = trainer.strategy.agree((*self.requests(), is_deferred))
+        self.is_deferred = bool(deferring_ranks)
+        self.act_on(sums, may_exit)
 
     def is_signalled(self) -> bool:
         requests = StopRequests(*self._trainer.strategy.agree(self.requests()))
