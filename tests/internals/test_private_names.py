@@ -233,6 +233,56 @@ def test_an_optimizers_load_hooks_are_seen():
     assert optimizers.has_load_pre_hooks(optimizer)
 
 
+@relies_on("torch", "Optimizer._optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+def test_an_optimizers_step_hooks_can_be_lent_and_silenced():
+    first, second, calls = sgd(), sgd(), []
+    optimizers.share_step_hooks(first, second)
+    first.register_step_pre_hook(lambda *_: calls.append("pre"))
+    first.register_step_post_hook(lambda *_: calls.append("post"))
+    with optimizers.without_step_hooks(first):
+        first.step()
+    assert not calls
+    first.step(), second.step()
+    assert calls == ["pre", "post"] * 2
+
+
+@relies_on(
+    "torch",
+    *("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks", "_optimizer_load_state_dict_post_hooks"),
+)
+def test_an_optimizer_can_be_copied_without_its_hooks():
+    optimizer, calls = sgd(), []
+    for event in ("step", "state_dict", "load_state_dict"):
+        for when in ("pre", "post"):
+            getattr(optimizer, f"register_{event}_{when}_hook")(lambda *_: calls.append(1))
+    vars(optimizer).update(optimizers.drop_hooks(vars(optimizer)))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert not calls
+
+
+@relies_on("torch", "Module._non_persistent_buffers_set", "_modules", "_parameters", "_buffers")
+def test_the_slots_of_many_modules_are_read_at_once():
+    model = nn.Sequential(layer := nn.Linear(1, 1, bias=False))
+    layer.register_buffer("saved", None)
+    layer.register_buffer("cache", None, persistent=False)
+    assert modules.children_of([model, layer]) == [layer]
+    assert list(map(id, modules.parameters_in([model, layer]))) == [id(layer.weight), id(None)]
+    assert modules.buffers_in([model, layer]) == [("saved", None), ("cache", None)]
+    assert set(modules.unsaved_buffers(layer)) == {"cache"}
+
+
+@relies_on("torch", "FSDPState._fsdp_param_groups", "FSDPParam._unsharded_param")
+def test_a_gathered_parameter_leads_back_to_its_shard(one_rank):
+    from torch.distributed.fsdp import fully_shard
+
+    layer = fully_shard(nn.Linear(2, 2, bias=False), mesh=dist.init_device_mesh("cpu", (1,)))
+    shard = layer.weight
+    assert not fsdp.shards_by_gathered(layer)
+    layer(torch.ones(2))
+    assert layer.weight is not shard and fsdp.shards_by_gathered(layer)[layer.weight] is shard
+
+
 @relies_on("torch", "Optimizer._step_supports_amp_scaling")
 @pytest.mark.parametrize("fused", [False, True])
 def test_fused_optimizers_read_found_inf(fused):

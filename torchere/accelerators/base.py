@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.accelerators.optimizer_state import check_state_is_whole, move_state_to_host, move_state_to_parameters
+from torchere.accelerators.optimizer_state import (
+    check_adopts_optimizers,
+    check_state_is_whole,
+    move_state_to_host,
+    move_state_to_parameters,
+)
 from torchere.devices import has_streams, is_started, make_current
 from torchere.errors import ConfigurationError
 from torchere.plugins.precision import PrecisionPlugin
@@ -39,6 +44,7 @@ class Accelerator:
     """Whether the devices only record operations, and so need a training type that ``runs_lazy_devices``."""
     how_to_get: ClassVar[str] = f"Check the driver and the build of torch ({torch.__version__})"
     """The advice for a user who asks for these devices in vain."""
+    _optimizers: Sequence[Optimizer] = ()
 
     def __init__(
         self,
@@ -163,9 +169,24 @@ class Accelerator:
         for optimizer in optimizers:
             check_state_is_whole(optimizer, training_type)
             move_state_to_parameters(optimizer)
-        wrapped = training_type.wrap(precision.connect(module, optimizers))
-        precision.track_gradients([training_type.gradient_holder(optimizer) for optimizer in wrapped])
-        return wrapped
+        return self._use(training_type.wrap(precision.connect(module, optimizers)))
+
+    def replace_optimizers(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        """Go on with these, of which some may be in use already. All ranks call this, between two steps."""
+        return self._use([each if each in self._optimizers else self._adopt(each) for each in optimizers])
+
+    def _adopt(self, optimizer: Optimizer) -> Optimizer:
+        training_type, precision = self.training_type_plugin, self.precision_plugin
+        check_adopts_optimizers(precision, "connect")
+        check_adopts_optimizers(training_type, "wrap")
+        check_state_is_whole(optimizer, training_type)
+        move_state_to_parameters(optimizer)
+        return training_type.adopt_optimizer(precision.adopt_optimizer(optimizer))
+
+    def _use(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        self._optimizers = list(optimizers)
+        self.precision_plugin.track_gradients(list(map(self.training_type_plugin.gradient_holder, optimizers)))
+        return optimizers
 
     def to_device(self, batch: Any) -> Any:
         return self.training_type_plugin.batch_to_device(self.precision_plugin.convert_input(batch))
@@ -225,5 +246,6 @@ class Accelerator:
         """Leave nothing on the device."""
         for optimizer in optimizers:
             move_state_to_host(optimizer)
+        self._optimizers = ()
         self.precision_plugin.teardown()
         self.training_type_plugin.teardown()

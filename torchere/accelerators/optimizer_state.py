@@ -23,6 +23,17 @@ def check_state_is_whole(optimizer: Optimizer, training_type: TrainingTypePlugin
         )
 
 
+def check_adopts_optimizers(plugin: Any, set_up: str) -> None:
+    """A class that overrides the method ``set_up`` may keep or wrap optimizers there, and must know of new ones."""
+    defined = (vars(cls) for cls in type(plugin).__mro__)
+    if "adopt_optimizer" not in next(names for names in defined if set_up in names or "adopt_optimizer" in names):
+        raise ConfigurationError(
+            f"trainer.optimizers was changed during fit, but {type(plugin).__name__} meets optimizers only in "
+            f"{set_up}(). Give that class an adopt_optimizer method, or start another fit. The built-in "
+            'strategy="ddp" can follow, with any precision but Apex.'
+        )
+
+
 def move_state_to_parameters(optimizer: Optimizer) -> None:
     """For an optimizer that was built, loaded or used before its parameters came to their device."""
     for group in optimizer.param_groups if optimizer.state else ():

@@ -15,6 +15,14 @@ def set_precision_policy(unit: Any, policy: Any) -> None:
         group._orig_dtype, group._reduce_dtype = group.fsdp_params[0].orig_dtype, policy.reduce_dtype
 
 
+def shards_by_gathered(unit: Any) -> dict[Any, Any]:
+    """For each whole parameter that the unit has gathered so far, its shard. A graph holds only the former."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    parameters = (parameter for group in groups for parameter in group.fsdp_params)
+    return {p._unsharded_param: p.sharded_param for p in parameters if hasattr(p, "_unsharded_param")}
+
+
 def shard_copy_stream(root: Any) -> Any:
     """The stream on which FSDP reads the shards that it is about to gather. It has no public way to wait for that."""
     return root._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream

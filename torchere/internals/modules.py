@@ -4,7 +4,9 @@ A module keeps its own parameters, buffers and children in three dicts, its "slo
 entries that are None, ``named_children`` gives a shared child only once, and none of them shows later assignments.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +26,26 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
 
 def child_slots(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def children_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """What the slots of all these hold. It runs no Python code, and so is cheap enough for every step."""
+    return list(chain.from_iterable(map(methodcaller("values"), map(attrgetter("_modules"), modules))))
+
+
+def parameters_in(modules: Iterable[nn.Module]) -> list[Any]:
+    """Like ``children_of``."""
+    return list(chain.from_iterable(map(methodcaller("values"), map(attrgetter("_parameters"), modules))))
+
+
+def buffers_in(modules: Iterable[nn.Module]) -> list[tuple[str, Any]]:
+    """Like ``children_of``, with each one's own name."""
+    return list(chain.from_iterable(map(methodcaller("items"), map(attrgetter("_buffers"), modules))))
+
+
+def unsaved_buffers(module: nn.Module) -> Collection[str]:
+    """Its own buffers that were registered with ``persistent=False``. Only ``state_dict`` shows that otherwise."""
+    return getattr(module, "_non_persistent_buffers_set", ())
 
 
 def set_parameter_slots(module: nn.Module, tensors: dict[str, Any]) -> None:

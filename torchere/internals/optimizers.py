@@ -1,10 +1,19 @@
 """The private attributes through which torch's optimizers, schedulers and loss scaler know of each other."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
+
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_HOOKS = (
+    *_STEP_HOOKS,
+    *("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"),
+    *("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"),
+)
 
 
 def mark_as_stepped(optimizer: Optimizer) -> None:
@@ -23,6 +32,26 @@ def mark_as_watched_by_schedulers(optimizer: Optimizer) -> None:
         mark_as_stepped(optimizer)
 
 
+def share_step_hooks(source: Optimizer, target: Optimizer) -> None:
+    """A hook around the step of either is then one of both. torch has no way to list or move hooks."""
+    vars(target).update({name: vars(source)[name] for name in _STEP_HOOKS if name in vars(source)})
+
+
+@contextmanager
+def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    hooks = {name: vars(optimizer)[name] for name in _STEP_HOOKS if name in vars(optimizer)}
+    vars(optimizer).update({name: OrderedDict() for name in hooks})
+    try:
+        yield
+    finally:
+        vars(optimizer).update(hooks)
+
+
+def drop_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's attributes, for a copy of it that has no hooks."""
+    return attributes | {name: OrderedDict() for name in _HOOKS if name in attributes}
+
+
 def inner_schedulers(scheduler: Any) -> Sequence[Any]:
     """Those that a ``SequentialLR`` or a ``ChainedScheduler`` was made of, which neither gives back."""
     return getattr(scheduler, "_schedulers", ())
@@ -30,7 +59,7 @@ def inner_schedulers(scheduler: Any) -> Sequence[Any]:
 
 def has_load_pre_hooks(optimizer: Optimizer) -> bool:
     """Whether a hook sees what ``load_state_dict`` is given. torch does not list them."""
-    return bool(optimizer._optimizer_load_state_dict_pre_hooks)
+    return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
 
 
 def reads_found_inf(optimizer: Optimizer) -> bool:

@@ -200,6 +200,10 @@ class TrainingTypePlugin(ABC):
         """Wrap ``self.model`` and the optimizers for training. Return the optimizers to use."""
         return optimizers
 
+    def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Like ``wrap``, for an optimizer that joins during a fit. Who overrides that must define this too."""
+        return optimizer
+
     # One update
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -381,6 +385,8 @@ class TrainingTypePlugin(ABC):
     def release_module(self, to_host: bool) -> None:
         if hasattr(self, "module"):
             metric_sync.remove(self.module)
+            if to_host and self.root_device.type != "cpu":
+                self.module.to(torch.device("cpu"))  # An override may have moved tensors of its own.
             self.model = self.module.cpu() if to_host else self.module
         if empty_cache := getattr(getattr(torch, self.root_device.type, None), "empty_cache", None):
             empty_cache()

@@ -1,11 +1,10 @@
 """The base of training types with one process for each device."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from functools import partial
-from itertools import chain
+from functools import cached_property, partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -34,6 +33,8 @@ from torchere.strategies.launchers import (
 )
 from torchere.strategies.launchers.failures import note_failure
 from torchere.strategies.parallel import ParallelStrategy
+from torchere.strategies.parameter_checks import refuse_lazy
+from torchere.strategies.shared_state import SharedBuffers, SharedParameters
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class DistributedStrategy(ParallelStrategy):
     can_hand_over: ClassVar[bool] = True
     """Whether rank 0 has all that a parent which spawned or forked the ranks must get back."""
     cluster_environment: ClusterEnvironment
+    _is_uneven = False
 
     def __init__(
         self,
@@ -191,12 +193,44 @@ class DistributedStrategy(ParallelStrategy):
         dist.barrier(group)
 
     def uneven_round(self) -> AbstractContextManager[None]:
-        return collectives.refused(UNEVEN_COLLECTIVE)
+        return self._without_collectives()
+
+    @contextmanager
+    def _without_collectives(self) -> Iterator[None]:
+        self._is_uneven = True
+        try:
+            with collectives.refused(UNEVEN_COLLECTIVE):
+                yield
+        finally:
+            self._is_uneven = False
+
+    # The module's copies on the ranks
+
+    @cached_property
+    def _shared_parameters(self) -> SharedParameters:
+        return SharedParameters(self.module)
+
+    @cached_property
+    def _shared_buffers(self) -> SharedBuffers:
+        return SharedBuffers(self.module, self.shared_buffers)
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
-        collectives.copy_from(src, chain(self.module.parameters() if parameters else (), self.shared_buffers()))
+        if not parameters and self.world_size > 1:  # By now, a checkpoint has given lazy ones their values.
+            refuse_lazy(self.module, self.strategy_name)
+        has_changed = self._shared_parameters.have_changed(), self._shared_buffers.have_changed()
+        any_parameter, any_buffer = process_group.meet("copying weights or buffers", has_changed)
+        if any_parameter:
+            self._shared_parameters.share_new(src)
+        if parameters:
+            self._shared_parameters.copy_from(src)
+        self._shared_buffers.copy_from(src, any_changed=bool(any_buffer))
 
     def shared_buffers(self) -> list[Tensor]:
         """The buffers that all ranks hold in common."""
         ignored = ignored_names(self.module)
         return [buffer for name, buffer in self.module.named_buffers() if name not in ignored]
+
+    def release_module(self, to_host: bool) -> None:
+        vars(self).pop("_shared_buffers", None)
+        vars(self).pop("_shared_parameters", None)
+        super().release_module(to_host)

@@ -13,8 +13,12 @@ from torchere.distributed.agreement import agree_and_compare
 from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError
 from torchere.internals.fairscale import limit_gradients_under_way, remove_gradient_hooks
-from torchere.strategies.base import Backward
+from torchere.strategies.base import Backward, Step
+from torchere.strategies.distributed import DistributedStrategy
 from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
+from torchere.strategies.optimizer_shards.share import parameters_of
+from torchere.strategies.parameter_checks import refuse_lazy, refuse_sparse
+from torchere.strategies.shared_state.gradients import trainable
 
 _GRADIENTS_UNDER_WAY = 6
 
@@ -27,6 +31,7 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
 
     strategy_name = "ddp_sharded"
     supports_manual_optimization = False  # A second backward pass would average the first one's gradients again.
+    _shares_gradients = True
 
     def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:
         if not find_spec("fairscale"):
@@ -42,29 +47,66 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
         return OSS(groups, make_local)
 
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        (optimizer,) = optimizers
+        refuse_lazy(self.module, self.strategy_name)
+        return [self._wrap_for(optimizer)]
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._release_wrapper()
+        return self._wrap_for(optimizer)
+
+    def _wrap_for(self, optimizer: Optimizer) -> Optimizer:
         from fairscale.nn import ShardedDataParallel
 
-        (optimizer,) = optimizers
-        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._parameters = parameters_of(optimizer)
+        self._shared_parameters.optimizers = [optimizer]
         if len({parameter.dtype for parameter in self._parameters if parameter.requires_grad}) > 1:
             raise ConfigurationError(
                 f"strategy={self.strategy_name!r} needs all trained parameters in one dtype. Convert them, "
                 'or use strategy="ddp".'
             )
         sharded: Any = self.shard_optimizer(optimizer)
+        sharded.optim.after_step = self._return_to_buckets
         self._optimizer = sharded
-        self._own = {parameter for group in sharded.optim.param_groups for parameter in group["params"]}
+        self._own = set(parameters_of(sharded.optim))
         for parameter in self._parameters:
             vars(parameter)[GRADIENT_IS_WITH_OWNER] = True
         passthrough = nn.Identity()  # As in ddp, only the loss passes through the wrapper.
         passthrough.module = self.module
-        # With buckets, optimizer.zero_grad() would cut the gradients loose from them, and train silently wrong.
         self.model = self._wrapper = ShardedDataParallel(
-            passthrough, sharded, broadcast_buffers=False, sync_models_at_startup=False, reduce_buffer_size=0
+            passthrough,
+            sharded,
+            broadcast_buffers=False,
+            sync_models_at_startup=False,
+            reduce_buffer_size=0,  # optimizer.zero_grad() would cut the gradients loose from buckets, in silence.
+            auto_refresh_trainable=False,
         )
         limit_gradients_under_way(self._wrapper, _GRADIENTS_UNDER_WAY)
-        self._wrapper.refresh_trainable()  # It copies all weights, which in the first step would be held twice.
-        return [sharded]
+        self._refresh()  # It copies all weights, which in the first step would be held twice.
+        return sharded  # type: ignore[no-any-return]
+
+    def _refresh(self) -> None:
+        """fairscale moves the trainable parameters into flat buckets, one for each rank, and sends only those."""
+        refuse_sparse(self.module, self.strategy_name)
+        self._wrapper.refresh_trainable()
+        self._in_buckets = {parameter: parameter.data for parameter in self._parameters if parameter.requires_grad}
+
+    def _return_to_buckets(self) -> None:
+        """A hook or an optimizer that assigns to ``parameter.data`` takes it out of its bucket."""
+        for parameter, place in self._in_buckets.items():
+            if parameter.data_ptr() != place.data_ptr():
+                if (parameter.shape, parameter.dtype) != (place.shape, place.dtype):
+                    name = next((name for name, p in self.module.named_parameters() if p is parameter), "a parameter")
+                    raise ConfigurationError(
+                        f"The shape or dtype of {name} was changed in place, which strategy={self.strategy_name!r} "
+                        "cannot follow. Assign a new nn.Parameter, and replace trainer.optimizers."
+                    )
+                parameter.data = place.copy_(parameter.data)
+
+    def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        if step.name == "training_step" and not self._is_uneven:
+            self._shared_parameters.share_before_step()
+        return super().run_step(step, args)
 
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
         with self._wrapper.no_sync():
@@ -72,30 +114,46 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
         """fairscale sends each gradient as it appears, which is safe only if all appear, in one order on all ranks."""
-        if sum(len(group["params"]) for group in self._optimizer.param_groups) != len(self._parameters):
+        if list(map(id, parameters_of(self._optimizer))) != list(map(id, self._parameters)):
             raise ConfigurationError(
-                f"Parameters were added to the optimizer, which strategy={self.strategy_name!r} cannot follow. Put "
-                'them in from the start, frozen until they are wanted, or use strategy="ddp_zero1".'
+                f"Parameters were added to the optimizer, or replaced, which strategy={self.strategy_name!r} cannot "
+                'follow. Put them in from the start, frozen until they are wanted, or use strategy="ddp_zero1".'
             )
         trained = {parameter: index for index, parameter in enumerate(self._parameters) if parameter.requires_grad}
         order = [] if loss is None else [trained[leaf] for leaf in leaves_of(loss) if leaf in trained]
-        sums, all_alike = agree_and_compare(self.agree, self.world_size, votes, order)
-        if loss is not None and all_alike and len(order) == len(trained):
+        is_usual = loss is not None and len(order) == len(trained) and self._are_in_buckets(trained)
+        has_changed = self._shared_parameters.have_changed() or self._shared_buffers.have_changed()
+        sums, all_alike = agree_and_compare(self.agree, self.world_size, votes, (order, is_usual, has_changed))
+        if is_usual and all_alike:
             backward(self._wrapper(loss))
         else:
             self.accumulate(loss, backward)
-            self._send_all(list(trained))
-        self.copy_module_state(parameters=False)
+            self._send_all()
+        if all_alike and not has_changed and type(self).copy_module_state is DistributedStrategy.copy_module_state:
+            self._shared_buffers.copy_from(0, any_changed=False)  # Without asking the ranks again what has changed.
+        else:
+            self.copy_module_state(parameters=False)
         return sums
 
-    def _send_all(self, trained: list[Tensor]) -> None:
-        has_gradient = torch.tensor([parameter.grad is not None for parameter in trained], device="cpu")
-        is_used = collectives.reduce(has_gradient.int(), "max", process_group.host_group()).tolist()
-        for parameter in trained:
+    def _are_in_buckets(self, trained: Iterable[Tensor]) -> bool:
+        return list(map(id, trained)) == list(map(id, self._in_buckets))
+
+    def _send_all(self) -> None:
+        """A frozen parameter is sent too if it has a gradient on any rank, as from earlier in the update."""
+        own = [[p.grad is not None for p in self._parameters], [p.requires_grad for p in self._parameters]]
+        flags = torch.tensor(own, dtype=torch.int32, device="cpu")
+        is_used, is_trainable = collectives.reduce(flags, "max", process_group.host_group()).tolist()
+        sent = {p: used for p, used, free in zip(self._parameters, is_used, is_trainable, strict=True) if used or free}
+        if not self._are_in_buckets(sent):
+            with trainable(sent):
+                self._refresh()
+        if not sent:
+            return
+        for parameter in sent:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         self._wrapper(None)
         self._wrapper.reduce()
-        for parameter, used in zip(trained, is_used, strict=True):
+        for parameter, used in sent.items():
             parameter.grad = parameter.grad if used else None
 
     def agree_on_overflow(self, parameters: Iterable[Tensor]) -> None:
@@ -117,10 +175,15 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
         nn.utils.clip_grads_with_norm_(own, max_norm, total)
 
     def teardown(self) -> None:
+        self._release_wrapper()
+        super().teardown()
+
+    def _release_wrapper(self) -> None:
         if wrapper := vars(self).pop("_wrapper", None):
             remove_gradient_hooks(wrapper)
             for parameter in self._parameters:
                 parameter.data = parameter.data.clone()  # Out of fairscale's flat buffer.
                 del vars(parameter)[GRADIENT_IS_WITH_OWNER]
             self._optimizer.buckets.clear()  # The Trainer keeps the optimizer.
-        super().teardown()
+            self._optimizer.optim.after_step = None
+            self._in_buckets = {}

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torchere.registry import Registry
 from torchere.strategies.ddp import DDPStrategy
 from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
+from torchere.strategies.parameter_checks import refuse_lazy
 
 
 class ZeroRedundancyStrategy(OptimizerShardingStrategy, DDPStrategy):
@@ -25,4 +26,8 @@ class ZeroRedundancyStrategy(OptimizerShardingStrategy, DDPStrategy):
         return ZeroRedundancyOptimizer(groups, make_local)  # type: ignore[arg-type]
 
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        refuse_lazy(self.module, self.strategy_name)
         return super().wrap([self.shard_optimizer(optimizer) for optimizer in optimizers])
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        return super().adopt_optimizer(self.shard_optimizer(optimizer))

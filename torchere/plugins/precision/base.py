@@ -45,6 +45,10 @@ class PrecisionPlugin:
         """Meet the placed module and its optimizers, before they are wrapped. Return the optimizers to use."""
         return optimizers
 
+    def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Like ``connect``, for an optimizer that joins during a fit. Who overrides that must define this too."""
+        return optimizer
+
     def track_gradients(self, optimizers: list[Optimizer]) -> None:
         """Meet the optimizers again, as the training type has wrapped them and as all later calls will pass them."""
 

@@ -72,12 +72,8 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
         self.device = device.type
 
     def connect(self, module: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:
-        trained = (p for optimizer in optimizers for p in self.main_params(optimizer) if p.requires_grad)
-        if self.scales_loss and any(parameter.dtype is torch.float16 for parameter in trained):
-            raise ConfigurationError(
-                'precision="16-mixed" trains float32 weights, but this model has float16 ones. '
-                'Call model.float() first, or use precision="16-true".'
-            )
+        for optimizer in optimizers:
+            self._check_weights(optimizer)
         if optimizers and (scaler := self.scaler):
             # The scale goes beside the gradients, which offloading puts on the host. From the device, the scaler would
             # copy it there without waiting, and use it before it has arrived.
@@ -86,6 +82,17 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
             _drop_tensors(scaler)
             self._scale(scaler)
         return optimizers
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._check_weights(optimizer)
+        return optimizer
+
+    def _check_weights(self, optimizer: Optimizer) -> None:
+        if self.scales_loss and any(p.requires_grad and p.dtype is torch.float16 for p in self.main_params(optimizer)):
+            raise ConfigurationError(
+                'precision="16-mixed" trains float32 weights, but this model has float16 ones. '
+                'Call model.float() first, or use precision="16-true".'
+            )
 
     def track_gradients(self, optimizers: list[Optimizer]) -> None:
         self._optimizers = optimizers

@@ -3,17 +3,18 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from torchere.distributed import collective_log, collectives
+from torchere.distributed import collective_log
+from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError
 from torchere.internals.ddp import has_averaged_all_gradients, remove_gradient_hooks, show_to_compiler
-from torchere.internals.modules import buffer_slots
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import Registry
@@ -21,6 +22,12 @@ from torchere.strategies.base import Backward, Step
 from torchere.strategies.ddp.wrapper import LossWrapper
 from torchere.strategies.distributed import DistributedStrategy
 from torchere.strategies.launchers import Launcher
+from torchere.strategies.parameter_checks import refuse_lazy, sparse_parameters, warn_of_outsiders
+from torchere.strategies.shared_state.gradients import average_gradients, trainable
+from torchere.strategies.shared_state.parameters import listed
+
+_REQUIRES_GRAD = attrgetter("requires_grad")
+_SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 # DDP would apply these around a forward pass, which does not go through it here.
 _NOT_SERVED = {
@@ -91,37 +98,42 @@ class DDPStrategy(DistributedStrategy):
             registry.register(name, cls, f"{description} leave parameters unused", find_unused_parameters=allowed)
 
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
-        self._build_wrapper(self.ddp_kwargs)
+        refuse_lazy(self.module, self.strategy_name)
+        if self.world_size > 1:
+            warn_of_outsiders(self.module, optimizers)
+        shared = self._shared_parameters
+        shared.optimizers = list(optimizers)
+        if shared.have_changed():
+            shared.share_new(0)
+        self._at_first = set(shared.by_name.values())
+        self._options = self.ddp_kwargs
+        self._build_wrapper({name: p for name, p in shared.by_name.items() if p.requires_grad})
         return optimizers
 
-    def _build_wrapper(self, options: dict[str, Any]) -> None:
-        self._frozen = [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
-        self._wrapper = LossWrapper(self.module, self.root_device)
-        self.model = self._ddp = ddp = DistributedDataParallel(self._wrapper, **options)
-        # DDP would overwrite buffers between our forward and backward passes, which still need them.
-        shared = set(self.shared_buffers() if ddp.broadcast_buffers else ())
-        slots = ((buffers, name) for buffers in map(buffer_slots, self.module.modules()) for name in buffers)
-        self._buffer_slots: list[tuple[Any, str]] = [
-            (buffers, name) for buffers, name in slots if buffers[name] in shared
-        ]
-        ddp.broadcast_buffers = False
+    def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._shared_parameters.optimizers.append(optimizer)
+        return optimizer
+
+    def _build_wrapper(self, trained: dict[str, nn.Parameter]) -> None:
+        shared, sparse = self._shared_parameters, sparse_parameters(self.module)
+        self._trained, self._version = set(trained.values()), shared.version
+        self._untrained = [parameter for parameter in shared.by_name.values() if parameter not in self._trained]
+        self._sparse = [parameter for parameter in trained.values() if parameter in sparse]
+        dense = {name: parameter for name, parameter in trained.items() if parameter not in sparse}
+        self._shapes = list(map(_SHAPE_AND_TYPE, dense.values()))
+        with trainable(dense.values()):  # DDP leaves out those that are frozen now, as by toggle_optimizer.
+            self._wrapper = LossWrapper(self.module, self.root_device, dense)
+            self.model = self._ddp = ddp = DistributedDataParallel(self._wrapper, **self._options)
+        self._shares_buffers, ddp.broadcast_buffers = ddp.broadcast_buffers, False
         if hook := self.ddp_comm_hook:
             ddp.register_comm_hook(self.ddp_comm_state, self.ddp_comm_wrapper(hook) if self.ddp_comm_wrapper else hook)
         # A hook may compress the votes, and on a GPU the host would have to wait to read them.
         self._sends_votes_with_gradients = hook is None and self.root_device.type == "cpu"
         self._must_record_graph = ddp.static_graph
 
-    def _take_in_thawed_parameters(self) -> None:
-        """DDP averages only those that were trainable when it was built."""
-        paused = [parameter for parameter in self._wrapper.averaged.values() if not parameter.requires_grad]
-        for parameter in paused:  # By toggle_optimizer.
-            parameter.requires_grad_(self._ddp.find_unused_parameters)
-        remove_gradient_hooks(self._ddp)
-        self._build_wrapper(self.ddp_kwargs | {"init_sync": False})
-        for parameter in paused:
-            parameter.requires_grad_(False)
-
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        if step.name == "training_step" and not self._is_uneven:
+            self._shared_parameters.share_before_step()
         # torch.compile then cuts its graphs at DDP's buckets, so that sending gradients overlaps backward.
         show_to_compiler(self._ddp)
         try:
@@ -136,33 +148,110 @@ class DDPStrategy(DistributedStrategy):
             super().accumulate(loss, backward)
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
-        if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
-            self._take_in_thawed_parameters()
+        """A change of the module is one more vote. So all ranks follow it together, even if only one has seen it."""
+        shared, buffers = self._shared_parameters, self._shared_buffers
+        is_rebuilt = shared.version != self._version or shared.have_changed()
+        gone, joining = self._gone(is_rebuilt), self._joining(loss if is_rebuilt else None)
+        new_parameters = bool(is_rebuilt or gone or joining)
+        new_buffers = self._shares_buffers and buffers.have_changed()
+        without_gradient = [parameter for parameter in gone if parameter.grad is None]
+        *sums, any_change = self._average(loss, backward, gone, (*votes, new_parameters or new_buffers))
+        if any_change:
+            new_parameters, new_buffers = map(bool, self.agree([new_parameters, new_buffers]))
+        if new_parameters:
+            self._follow_parameters(joining, without_gradient, has_loss=loss is not None)
+        else:
+            average_gradients(self._sparse)
+        if self._shares_buffers:
+            buffers.copy_from(0, new_buffers)
+        return sums
+
+    def _average(
+        self, loss: Tensor | None, backward: Backward, gone: list[nn.Parameter], votes: Sequence[float]
+    ) -> Sequence[float]:
         ddp, wrapper = self._ddp, self._wrapper
+        if list(map(_SHAPE_AND_TYPE, wrapper.averaged.values())) != self._shapes:
+            raise self._reshaped_parameters()
         self._must_record_graph = False
         is_sent = self._sends_votes_with_gradients and wrapper.carry(votes)
-        if loss is None:
-            loss = wrapper.empty_loss(touch_all=ddp.static_graph or not ddp.find_unused_parameters)
-        collective_log.note("averaging gradients")
-        backward(ddp(loss))
+        touches_all = loss is None and (ddp.static_graph or not ddp.find_unused_parameters)
+        with trainable(gone):
+            loss = wrapper.touching(loss, wrapper.averaged.values() if touches_all else gone)
+            collective_log.note("averaging gradients")
+            backward(ddp(loss))
         if not has_averaged_all_gradients(ddp):
             raise self._unused_parameters(loss)
-        if self._buffer_slots:
-            collectives.copy_from(0, (buffers[name] for buffers, name in self._buffer_slots))
         return wrapper.sums(self.world_size)[: len(votes)] if is_sent else self.agree(votes)
 
-    def _unused_parameters(self, loss: Tensor) -> ConfigurationError:
-        names = self._wrapper.unreached_by(loss)
-        listed = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+    # Following changes of the module
+
+    def _gone(self, is_rebuilt: bool) -> list[nn.Parameter]:
+        """Those that DDP would wait for in vain, because they have been frozen or removed."""
+        averaged = self._wrapper.averaged.values()
+        if self._ddp.find_unused_parameters or (not is_rebuilt and all(map(_REQUIRES_GRAD, averaged))):
+            return []
+        present = set(self.module.parameters())
+        return [parameter for parameter in averaged if not parameter.requires_grad or parameter not in present]
+
+    def _joining(self, loss: Tensor | None) -> set[Tensor]:
+        """Those that DDP must average from now on. A new layer that a callback trains by itself is not among them."""
+        waiting: set[Tensor] = set(filter(_REQUIRES_GRAD, self._untrained))
+        if loss is not None:
+            waiting.update(p for p in self.module.parameters() if p.requires_grad and p not in self._trained)
+        if not waiting:
+            return waiting
+        reached = () if loss is None else leaves_of(loss)
+        shared = self._shared_parameters
+        return waiting & {*self._at_first, *shared.optimized(), *reached}
+
+    def _follow_parameters(self, joining: set[Tensor], without_gradient: list[nn.Parameter], has_loss: bool) -> None:
+        """After the backward pass in which a rank noticed a change: finish its gradients, and build DDP anew."""
+        shared, before = self._shared_parameters, self._wrapper.averaged
+        shared.share_after_step()
+        unused = set(without_gradient)
+        own = (
+            {name for name, parameter in shared.by_name.items() if parameter in joining},
+            {name for name, parameter in before.items() if parameter in unused},
+            has_loss,
+        )
+        of_ranks = self.gather_objects(own, "following a change of the parameters")
+        joined = set().union(*(names for names, _, _ in of_ranks))
+        # A rank without a loss may not have run the step that froze a parameter.
+        lists = [names for _, names, has_loss in of_ranks if has_loss] or [names for _, names, _ in of_ranks]
+        for name in set.intersection(*lists):
+            before[name].grad = None
+        trained = {name: p for name, p in shared.by_name.items() if p in self._trained or name in joined}
+        averaged = set(before.values())
+        average_gradients([parameter for parameter in trained.values() if parameter not in averaged])
+        is_idle = any(parameter.grad is None or not parameter.requires_grad for parameter in trained.values())
+        self._options = self._options | {"init_sync": False}
+        if self.agree([is_idle])[0]:
+            self._options |= {"find_unused_parameters": True, "static_graph": False}
+        remove_gradient_hooks(self._ddp)
+        self._build_wrapper(trained)
+
+    def _reshaped_parameters(self) -> ConfigurationError:
+        averaged = zip(self._wrapper.averaged.items(), self._shapes, strict=True)
+        names = [name for (name, parameter), before in averaged if _SHAPE_AND_TYPE(parameter) != before]
         return ConfigurationError(
-            f"These parameters got no gradient in this step: {listed or 'some frozen during training'}. "
-            'If that is intended, use strategy="ddp_find_unused_parameters_true", or freeze them before '
-            "training with requires_grad_(False)."
+            f"The shape or dtype of {listed(names)} was changed in place, which strategy={self.strategy_name!r} cannot "
+            "follow. Assign a new nn.Parameter instead, and give it to the optimizer with add_param_group."
+        )
+
+    def _unused_parameters(self, loss: Tensor) -> ConfigurationError:
+        return ConfigurationError(
+            f"These parameters got no gradient in this step: {listed(self._wrapper.unreached_by(loss))}. "
+            "If that is intended, freeze them with requires_grad_(False), or use "
+            + (
+                'strategy="ddp_find_unused_parameters_true".'
+                if type(self) is DDPStrategy
+                else f"strategy={type(self).__name__}(find_unused_parameters=True)."
+            )
         )
 
     def teardown(self) -> None:
         if self._ddp is not None:
             remove_gradient_hooks(self._ddp)  # A traceback may keep the wrapper alive into the next run.
             self._ddp = None
-            del self._wrapper, self._buffer_slots
+            del self._wrapper, self._trained, self._untrained, self._sparse, self._at_first
         super().teardown()

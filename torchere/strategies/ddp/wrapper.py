@@ -1,14 +1,14 @@
 """The module that DistributedDataParallel wraps in place of the user's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from torchere.distributed.autograd_graph import leaves_of
-from torchere.internals.ddp import ignored_names, set_ignored_names
+from torchere.internals.ddp import set_ignored_names
 
-_MAX_VOTES = 4
+_MAX_VOTES = 6
 
 
 class LossWrapper(nn.Module):
@@ -18,7 +18,7 @@ class LossWrapper(nn.Module):
     requests. DDP averages them with the other gradients, which saves an all-reduce in every update.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, averaged: dict[str, nn.Parameter]) -> None:
         super().__init__()
         # Sharing the weights' dtype keeps it in their bucket, but half precision would round the votes.
         is_double = any(parameter.dtype is torch.float64 for parameter in module.parameters())
@@ -26,13 +26,12 @@ class LossWrapper(nn.Module):
             torch.zeros(_MAX_VOTES, dtype=torch.float64 if is_double else torch.float32, device=device)
         )
         self.module = module
-        ignored = ignored_names(module)
-        set_ignored_names(self, [f"module.{name}" for name in ignored])
-        self.averaged = {
-            name: parameter
-            for name, parameter in module.named_parameters()
-            if parameter.requires_grad and name not in ignored
-        }
+        self.averaged = averaged
+        own = set(averaged.values())
+        others = [name for name, parameter in module.named_parameters(remove_duplicate=False) if parameter not in own]
+        # DDP would also overwrite buffers between our forward and backward passes, which still need them.
+        others += [name for name, _ in module.named_buffers(remove_duplicate=False)]
+        set_ignored_names(self, [f"module.{name}" for name in others])
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss + self.votes[:0].sum()  # Adds exactly 0 to the votes' gradient, whatever the loss scale.
@@ -47,18 +46,11 @@ class LossWrapper(nn.Module):
         assert self.votes.grad is not None
         return [mean * world_size for mean in self.votes.grad.tolist()]
 
-    def empty_loss(self, touch_all: bool) -> Tensor:
-        """A loss for a rank with nothing to give. With ``touch_all``, every parameter gets a gradient of 0."""
-        loss = self.votes.new_zeros(())
-        if not touch_all:
-            return loss
-        sparse = {layer.weight for layer in self.module.modules() if getattr(layer, "sparse", None) is True}
-        no_rows = torch.zeros(0, dtype=torch.long, device=loss.device)
-        for parameter in self.averaged.values():
-            if parameter in sparse:  # DDP expects a sparse gradient here.
-                loss = loss + nn.functional.embedding(no_rows, parameter, sparse=True).sum()
-            else:
-                loss = loss + parameter.reshape(-1)[:0].sum().real
+    def touching(self, loss: Tensor | None, parameters: Iterable[Tensor]) -> Tensor:
+        """The loss, or 0 for a rank that has none. Each of ``parameters`` gets a gradient from it, if only of 0."""
+        loss = self.votes.new_zeros(()) if loss is None else loss
+        for parameter in parameters:
+            loss = loss + parameter.reshape(-1)[:0].sum().real
         return loss
 
     def unreached_by(self, loss: Tensor) -> list[str]:

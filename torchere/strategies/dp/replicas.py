@@ -8,48 +8,92 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchere.internals.modules import buffer_slots, child_slots, empty_replica, parameter_slots, set_parameter_slots
+from torchere.errors import ConfigurationError
+from torchere.internals.modules import (
+    buffer_slots,
+    child_slots,
+    empty_replica,
+    parameter_slots,
+    set_parameter_slots,
+    unsaved_buffers,
+)
 from torchere.metric_objects import SharedMetric, holds_metric_state
+from torchere.strategies.dp.copies import copies_on
 
 
-def replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
-    """One replica for each device. Only the first one's changes to buffers reach the module."""
-    if len(devices) == 1:
-        return [module]
-    if devices[0].type == "cuda":
-        replicas = nn.parallel.replicate(module, devices, detach=not torch.is_grad_enabled())
-    else:  # torch's replicate refuses other devices.
-        replicas = [_shallow_copy(module, _mover(device, first=not index), {}) for index, device in enumerate(devices)]
-    lock = threading.RLock()
-    for replica, device in zip(replicas, devices, strict=True):
-        _finish(replica, module, partial(SharedMetric, home=devices[0], device=device, lock=lock))
-    return replicas
+class Replicas:
+    """One for each device. The first has the module's own tensors, and only its changes last."""
+
+    def __init__(self, module: nn.Module, devices: Sequence[torch.device]) -> None:
+        self._module = module
+        self._first: list[tuple[nn.Module, nn.Module, dict[str, Any], dict[str, Any]]] = []
+        self._frozen_copies: list[tuple[Tensor, Tensor]] = []
+        self.modules = [module]
+        if len(devices) == 1:
+            return
+        of_devices = [{}, *copies_on(devices[1:], [*module.parameters(), *module.buffers()])]
+        frozen = [parameter for parameter in module.parameters() if not parameter.requires_grad]
+        self._frozen_copies = [(parameter, copies[id(parameter)]) for copies in of_devices[1:] for parameter in frozen]
+        share = partial(SharedMetric, home=devices[0], lock=threading.RLock())
+        self.modules = [
+            _replica_of(module, copies, partial(share, device=device))
+            for copies, device in zip(of_devices, devices, strict=True)
+        ]
+        for part in module.modules():
+            if isinstance(replica := of_devices[0].get(id(part)), nn.Module) and not holds_metric_state(part):
+                self._first.append((part, replica, dict(vars(replica)), _parts_of(replica)))
+
+    def keep_changes(self) -> None:
+        """After the step: give the module the buffers and attributes that it assigned on the first replica."""
+        for part, replica, attributes, parts in self._first:
+            now = _parts_of(replica)
+            if names := [name for name in parts | now if now.get(name) is not parts.get(name)]:
+                raise self._new_part(part, names[0])
+            for name, value in vars(replica).items():
+                if value is not attributes.get(name, self):
+                    vars(part)[name] = value
+            own = buffer_slots(part)
+            for name, buffer in buffer_slots(replica).items():
+                if name not in own:
+                    vars(part).pop(name, None)  # A placeholder.
+                    part.register_buffer(name, buffer, name not in unsaved_buffers(replica))
+                elif buffer is not own[name]:
+                    own[name] = buffer
+        for parameter, copy in self._frozen_copies:
+            if parameter.requires_grad and copy.requires_grad:  # The step has unfrozen it, on every replica.
+                copy.register_post_accumulate_grad_hook(partial(_pass_gradient_to, parameter))
+
+    def _new_part(self, part: nn.Module, name: str) -> ConfigurationError:
+        path = next(path for path, each in self._module.named_modules() if each is part)
+        return ConfigurationError(
+            f'The step added or replaced {f"{path}.{name}".lstrip(".")}, but under strategy="dp" it runs on replicas, '
+            "which are then dropped. Do that in a hook, such as on_train_batch_start."
+        )
 
 
-def _mover(device: torch.device, first: bool) -> Callable[[Tensor], Tensor]:
-    """Parameters move differentiably. Buffers are copied for all but the first replica."""
-    return lambda tensor: tensor.to(device, copy=not first and not isinstance(tensor, nn.Parameter))
-
-
-def _shallow_copy(module: nn.Module, move: Callable[[Tensor], Tensor], copies: dict[int, Any]) -> nn.Module:
-    """``copies`` keeps shared submodules and tied tensors shared."""
+def _replica_of(module: nn.Module, copies: dict[int, Any], share: Callable[[Any], nn.Module]) -> nn.Module:
+    """``copies``, by the original's id, keeps shared submodules and tied tensors shared. Metrics are not copied."""
 
     def copy_of(part: Any) -> Any:
-        if part is not None and id(part) not in copies:
-            copies[id(part)] = move(part) if isinstance(part, Tensor) else _shallow_copy(part, move, copies)
-        return copies.get(id(part))
+        if isinstance(part, nn.Module) and id(part) not in copies:
+            copies[id(part)] = share(part) if holds_metric_state(part) else _replica_of(part, copies, share)
+        return copies.get(id(part), part)
 
-    replica = empty_replica(module)
-    for name, part in (child_slots(module) | parameter_slots(module) | buffer_slots(module)).items():
-        setattr(replica, name, copy_of(part))  # Not through the dicts: an LSTM watches __setattr__.
+    copies[id(module)] = replica = empty_replica(module)
+    for name, part in (*child_slots(module).items(), *buffer_slots(module).items()):
+        setattr(replica, name, copy_of(part))
+    parameters = {name: copy_of(parameter) for name, parameter in parameter_slots(module).items()}
+    for name, parameter in parameters.items():
+        setattr(replica, name, parameter)  # Not through the dict: an LSTM watches __setattr__.
+    if not isinstance(replica, torch.jit.ScriptModule):
+        set_parameter_slots(replica, parameters)  # So that parameters() works.
     return replica
 
 
-def _finish(replica: nn.Module, original: nn.Module, share: Callable[[Any], Any]) -> None:
-    """Make ``parameters()`` work in the replica, and send its metric updates to the original metrics."""
-    set_parameter_slots(replica, {name: getattr(replica, name) for name in parameter_slots(original)})
-    for name, child in child_slots(original).items():
-        if holds_metric_state(child):
-            child_slots(replica)[name] = share(child)
-        elif child is not None:
-            _finish(getattr(replica, name), child, share)
+def _parts_of(module: nn.Module) -> dict[str, Any]:
+    return dict((*child_slots(module).items(), *parameter_slots(module).items()))
+
+
+def _pass_gradient_to(parameter: Tensor, copy: Any) -> None:
+    gradient, copy.grad = copy.grad.to(parameter.device), None
+    torch.autograd.backward(parameter, gradient)

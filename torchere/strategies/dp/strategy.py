@@ -16,8 +16,9 @@ from torchere.devices import has_streams
 from torchere.errors import ConfigurationError
 from torchere.plugins.io import CheckpointIO
 from torchere.strategies.base import Step
-from torchere.strategies.dp.replicas import replicate
+from torchere.strategies.dp.replicas import Replicas
 from torchere.strategies.parallel import ParallelStrategy
+from torchere.strategies.parameter_checks import refuse_lazy
 
 
 class DataParallelStrategy(ParallelStrategy):
@@ -43,6 +44,7 @@ class DataParallelStrategy(ParallelStrategy):
         self.batch_dim = batch_dim
         self.threaded = threaded
         self._threads: ThreadPoolExecutor | None = None
+        self._has_run = False
 
     def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:
         if (num_nodes or 1) > 1:
@@ -65,12 +67,17 @@ class DataParallelStrategy(ParallelStrategy):
         batch, *indices = args
         shares = split(batch, len(self.devices), self.batch_dim)
         devices = self.devices[: len(shares)]
+        if len(devices) > 1 and not self._has_run:  # Not at set-up: a checkpoint may give lazy parameters their values.
+            refuse_lazy(self.module, self.strategy_name)
+            self._has_run = True
+        replicas = Replicas(self.module, devices)
         calls = [
             partial(_run_replica, replica, device, step, share, (move_to_device(shares[share], device), *indices))
-            for replica, share, device in zip(replicate(self.module, devices), shares, devices, strict=True)
+            for replica, share, device in zip(replicas.modules, shares, devices, strict=True)
         ]
         threaded = self.root_device.type != "cpu" if self.threaded is None else self.threaded
         outputs = self._in_threads(calls, step) if threaded else [call() for call in calls]
+        replicas.keep_changes()
         # What a step has put on the host stays there, as it would on one device.
         outputs = [map_tensors(output, lambda t: t if t.is_cpu else t.to(self.root_device)) for output in outputs]
         rows = [share.rows for share in shares]
@@ -109,6 +116,7 @@ class DataParallelStrategy(ParallelStrategy):
         return map_tensors(tensor, _mean)
 
     def teardown(self) -> None:
+        self._has_run = False
         if self._threads:
             self._threads.shutdown()
             self._threads = None

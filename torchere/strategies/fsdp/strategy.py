@@ -15,7 +15,6 @@ from torchere.batches.nesting import is_sharded, map_tensors
 from torchere.devices import has_streams
 from torchere.distributed import collective_log, collectives, process_group
 from torchere.distributed.agreement import agree_and_compare
-from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError, RankError
 from torchere.internals.modules import convert_tensors
 from torchere.plugins.io import mapped, shards
@@ -23,9 +22,13 @@ from torchere.plugins.io.tied_weights import converted_state
 from torchere.registry import Registry
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step
 from torchere.strategies.distributed import UNEVEN_COLLECTIVE, DistributedStrategy
+from torchere.strategies.fsdp.live_parameters import LiveParameters, refuse_unsharded
 from torchere.strategies.fsdp.mixed_precision import autocast_dtype, left_in_float32, policy_for
 from torchere.strategies.fsdp.root import LEFT_TO_ROOT, Root
 from torchere.strategies.fsdp.units import Policy, chosen_by, units_of
+from torchere.strategies.optimizer_shards import trial
+from torchere.strategies.parameter_checks import refuse_lazy, refuse_sparse, warn_of_outsiders
+from torchere.strategies.shared_state.parameters import listed
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -91,6 +94,7 @@ class FSDPStrategy(DistributedStrategy):
         from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 
         if not isinstance(layer, FSDPModule):
+            refuse_lazy(layer, self.strategy_name)
             convert_tensors(layer, lambda tensor: tensor if is_sharded(tensor) else tensor.to(self.root_device))
             collectives.copy_from(0, filterfalse(is_sharded, chain(layer.parameters(), layer.buffers())))
             offload: Any = {"offload_policy": CPUOffloadPolicy(pin_memory=has_streams(self.root_device.type))}
@@ -111,8 +115,12 @@ class FSDPStrategy(DistributedStrategy):
             vars(self.module)[SHARDED_ROOT] = self._shard_the_rest()
         self.model = self._root = vars(self.module)[SHARDED_ROOT]
         self._root.return_to_device()
+        self._live = LiveParameters(self._root, self.module, self.strategy_name)
+        if type(self.module).to is not nn.Module.to and not self.cpu_offload:  # It may move tensors of its own.
+            self.module.to(self.root_device)
 
     def _shard_the_rest(self) -> Root:
+        refuse_lazy(self.module, self.strategy_name)
         for layer in self._layers("activation_checkpointing_policy"):
             layer.forward = partial(recomputing, layer.forward, use_reentrant=False)
         self._layers("auto_wrap_policy")
@@ -138,12 +146,29 @@ class FSDPStrategy(DistributedStrategy):
             )
         return layers
 
+    def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        refuse_sparse(self.module, self.strategy_name)
+        return [self._checked(optimizer) for optimizer in optimizers]
+
+    def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._live.check()
+        return self._checked(optimizer)
+
+    def _checked(self, optimizer: Optimizer) -> Optimizer:
+        refuse_unsharded(self.module, optimizer, self.strategy_name)
+        if self.world_size > 1:
+            warn_of_outsiders(self.module, [optimizer])
+            trial.check_parts_of_parameters(optimizer, self, _sharded_like)
+        return optimizer
+
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
-        super().copy_module_state(src, parameters=False)
+        (any_changed,) = process_group.meet("copying weights or buffers", [self._shared_buffers.have_changed()])
+        self._shared_buffers.copy_from(src, bool(any_changed))
 
     # One update
 
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
+        self._live.check()
         self._root.gather_in(autocast_dtype(self.root_device))
         output = self._root(partial(super().run_step, step, args))
         if not torch.is_grad_enabled():
@@ -158,22 +183,32 @@ class FSDPStrategy(DistributedStrategy):
         self.synchronize(loss, backward, ())
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
-        shapes = [] if loss is None else [leaf.shape for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
-        sums, all_alike = agree_and_compare(
-            self.agree, self.world_size, votes, (shapes, collective_log.since_meeting())
-        )
+        reached = (*self._live.reached_by(loss), collective_log.since_meeting())
+        new_buffers = self._shared_buffers.have_changed()
+        sums, all_alike = agree_and_compare(self.agree, self.world_size, votes, (reached, new_buffers))
         if not all_alike:
-            raise RankError(
-                f"The ranks' losses depend on different parameters, which strategy={self.strategy_name!r} cannot "
-                'average. Use each in every step, or use strategy="ddp_sharded".'
-            )
+            self._refuse_different_parameters(reached)
         if loss is not None:
             self._root.within_step(partial(backward, loss))  # Which may compute activations again.
         self._root.reshard()
         if self.cpu_offload and has_streams(self.root_device.type):
             self._root.finish_reading_shards()
-        self.copy_module_state()
+        self._live.check()
+        if all_alike and not new_buffers and type(self).copy_module_state is FSDPStrategy.copy_module_state:
+            self._shared_buffers.copy_from(0, any_changed=False)  # Without asking the ranks again what has changed.
+        else:
+            self.copy_module_state()
         return sums
+
+    def _refuse_different_parameters(self, reached: tuple[Any, list[str], Any]) -> None:
+        of_ranks = self.gather_objects(reached, "comparing the parameters in use")
+        if any(other != reached for other in of_ranks):
+            used = [set(names) for _, names, _ in of_ranks]
+            names = listed(sorted(set.union(*used) - set.intersection(*used))) or "the same ones, in another order"
+            raise RankError(
+                f"The ranks' losses depend on different parameters ({names}), which strategy={self.strategy_name!r} "
+                'cannot average. Use each in every step, or use strategy="ddp_sharded".'
+            )
 
     # Checkpoints
 
@@ -206,7 +241,7 @@ class FSDPStrategy(DistributedStrategy):
         mapped.load_into_optimizer(optimizer, state | {"state": shares})
 
     def _share_of(self, tensor: Any, like: Any) -> Any:
-        from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+        from torch.distributed.tensor import DTensor, Shard
 
         if not is_sharded(like) or is_sharded(tensor) or tensor.shape != like.shape:
             return tensor
@@ -219,7 +254,7 @@ class FSDPStrategy(DistributedStrategy):
             )
             return sharded.to(like.device)
         mapped.copy_into_memory(tensor)  # A share may be a view of it.
-        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).to(like.device)
+        return _sharded_like(tensor, like)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:
         if self.state_dict_type == "full":
@@ -247,6 +282,7 @@ class FSDPStrategy(DistributedStrategy):
 
     def teardown(self) -> None:
         """The module stays sharded. Its shares wait on the host for the next run or call."""
+        vars(self).pop("_live", None)
         if root := vars(self).pop("_root", None):
             if hasattr(root, "reset_iter_state"):  # After an exception. Older torch lacks it.
                 root.reset_iter_state()
@@ -254,3 +290,12 @@ class FSDPStrategy(DistributedStrategy):
                 getattr(part, "reshard", lambda: None)()
             root.move_to_host()
         self.release_module(to_host=False)
+
+
+def _sharded_like(tensor: Tensor, like: Any) -> Tensor:
+    """For a tensor that all ranks hold whole, and alike."""
+    from torch.distributed.tensor import distribute_tensor
+
+    if not is_sharded(like):
+        return tensor
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).to(like.device)

@@ -1,0 +1,78 @@
+"""Checking that the parameters which steps and optimizers use are those that FSDP has sharded."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchere.batches.nesting import is_sharded
+from torchere.distributed.autograd_graph import leaves_of
+from torchere.errors import ConfigurationError
+from torchere.internals.fsdp import shards_by_gathered
+from torchere.internals.modules import parameters_in
+from torchere.strategies.parameter_checks import outside_of
+from torchere.strategies.shared_state.parameters import listed
+from torchere.strategies.shared_state.watch import Watch
+
+
+class LiveParameters:
+    """FSDP puts its own parameters back into a layer at every gather, and knows of no others."""
+
+    def __init__(self, root: nn.Module, module: nn.Module, strategy_name: str) -> None:
+        self._root, self._module, self._strategy_name = root, module, strategy_name
+        self._watch = Watch(module, parameters_in)
+        self._watch.reset()
+        self._ignored = {parameter for parameter in module.parameters() if not is_sharded(parameter)}
+        self._sharded_names = {
+            part: {name for name, parameter in part.named_parameters(recurse=False) if is_sharded(parameter)}
+            for part in module.modules()
+        }
+        self._frozen_newcomers: list[Tensor] = []
+        self._names: dict[Tensor, str | None] = {}
+
+    def check(self) -> None:
+        """Call while the model is resharded. A new layer that is frozen needs nothing of FSDP, and may stay."""
+        if not self._watch.has_changed() and not any(p.requires_grad for p in self._frozen_newcomers):
+            return
+        known = {*self._ignored, *self._shards_by_gathered()}
+        new = {name: p for name, p in self._module.named_parameters() if not is_sharded(p) and p not in known}
+        names = [name for name, parameter in new.items() if parameter.requires_grad]
+        for path, part in self._module.named_modules():
+            kept = {name for name, p in part.named_parameters(recurse=False) if is_sharded(p) or p in known}
+            names += [f"{path}.{name}".lstrip(".") for name in sorted(self._sharded_names.get(part, kept) - kept)]
+        if names:
+            raise ConfigurationError(
+                f"These parameters were added or replaced after strategy={self._strategy_name!r} sharded the model: "
+                f"{listed(names)}. Build them by the end of configure_model, frozen until they are wanted, and change "
+                'their values in place. Or use strategy="ddp_zero1".'
+            )
+        self._frozen_newcomers = list(new.values())
+        self._watch.reset()
+
+    def reached_by(self, loss: Tensor | None) -> tuple[list[Any], list[str]]:
+        """The shapes of the parameters that the loss depends on, in the graph's order, and their sorted names."""
+        leaves = [] if loss is None else [leaf for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
+        if not all(map(self._names.__contains__, leaves)):
+            self._names = dict.fromkeys(leaves) | self._present_names()
+        return [leaf.shape for leaf in leaves], sorted(filter(None, map(self._names.get, leaves)))
+
+    def _present_names(self) -> dict[Tensor, str | None]:
+        names: dict[Tensor, str | None] = {parameter: name for name, parameter in self._module.named_parameters()}
+        return {whole: names.get(whole) or names.get(shard) for whole, shard in self._shards_by_gathered().items()}
+
+    def _shards_by_gathered(self) -> dict[Tensor, Tensor]:
+        units = (part for part in self._root.modules() if hasattr(part, "reshard"))
+        return {whole: shard for unit in units for whole, shard in shards_by_gathered(unit).items()}
+
+
+def refuse_unsharded(module: nn.Module, optimizer: Optimizer, strategy_name: str) -> None:
+    """An optimizer that was built before sharding holds the parameters that sharding has replaced."""
+    shapes = {parameter.shape for parameter in module.parameters() if is_sharded(parameter)}
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    missing = {parameter.shape for parameter in module.parameters() if parameter not in held} & shapes
+    if any(parameter.shape in missing for parameter in outside_of(module, optimizer)):
+        raise ConfigurationError(
+            f"The {type(optimizer).__name__} holds parameters that are not the module's, since strategy="
+            f"{strategy_name!r} has replaced those by shards. Build it in configure_optimizers, from self.parameters() "
+            'as they are then, or use strategy="ddp_zero1".'
+        )

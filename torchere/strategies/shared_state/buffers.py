@@ -1,0 +1,92 @@
+"""Copying buffers between ranks, which may each have assigned, resized or registered some."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchere.distributed import collectives, process_group
+from torchere.internals.ddp import ignored_names
+from torchere.internals.modules import buffer_slots, buffers_in, unsaved_buffers
+from torchere.strategies.shared_state.watch import Watch
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device_type: str
+    persistent: bool
+
+
+class SharedBuffers:
+    """A broadcast needs the same shapes on all ranks. So after a change on any, all first agree on them anew."""
+
+    def __init__(self, module: nn.Module, list_shared: Callable[[], Iterable[Tensor]]) -> None:
+        self._module, self._list_shared = module, list_shared
+        self._watch = Watch(module)
+        self._shapes: list[Any] = []
+        self._layouts: dict[str, Layout] = {}
+        self._local: set[str] = set()  # Those of submodules that some ranks lack.
+        self._slots: list[tuple[Any, str]] = []
+
+    def have_changed(self) -> bool:
+        """On this rank, in more than their values."""
+        return self._watch.has_changed() or self._present_shapes() != self._shapes
+
+    def copy_from(self, src: int, any_changed: bool) -> None:
+        """All ranks call this, with the same answer to whether ``have_changed`` is true on any."""
+        if any_changed:
+            self._agree_on_layouts(src)
+        collectives.copy_from(src, (slots[name] for slots, name in self._slots))
+
+    def _present_shapes(self) -> list[Any]:
+        held = buffers_in(self._watch.parts)
+        return [(name, buffer.size(), buffer.dtype) if buffer is not None else None for name, buffer in held]
+
+    def _present_layouts(self) -> dict[str, Layout]:
+        shared, ignored = set(self._list_shared()), ignored_names(self._module)
+        layouts = {}
+        for path, part in self._module.named_modules():
+            for name, buffer in buffer_slots(part).items():
+                full_name = f"{path}.{name}" if path else name
+                if buffer in shared and full_name not in ignored and not nn.parameter.is_lazy(buffer):
+                    is_saved = name not in unsaved_buffers(part)
+                    layouts[full_name] = Layout(tuple(buffer.shape), buffer.dtype, buffer.device.type, is_saved)
+        return layouts
+
+    def _agree_on_layouts(self, src: int) -> None:
+        own, parts = self._present_layouts(), dict(self._module.named_modules())
+        changes = {name: own.get(name) for name in self._layouts | own if own.get(name) != self._layouts.get(name)}
+        of_ranks = process_group.gather_objects(changes, "comparing buffers")
+        names = list(dict.fromkeys(name for of_rank in of_ranks for name in of_rank))
+        homeless = [name for name in names if name.rpartition(".")[0] not in parts]
+        lacking = {name for of_rank in process_group.gather_objects(homeless, "comparing buffers") for name in of_rank}
+        self._local = self._local.difference(names) | lacking
+        for name in (name for name in names if name not in lacking):
+            source = _source_of({rank: new[name] for rank, new in enumerate(of_ranks) if name in new}, src)
+            path, _, own_name = name.rpartition(".")
+            if (layout := of_ranks[source][name]) != own.get(name):
+                _make_room(parts[path], own_name, layout)
+            if layout and source != src:
+                collectives.copy_from(source, [buffer_slots(parts[path])[own_name]])
+        self._watch.reset()
+        self._shapes, self._layouts = self._present_shapes(), self._present_layouts()
+        places = (name.rpartition(".") for name in sorted(self._layouts.keys() - self._local))
+        self._slots = [(buffer_slots(parts[path]), name) for path, _, name in places]
+
+
+def _source_of(changed: dict[int, Layout | None], src: int) -> int:
+    """One of the ranks that changed the buffer. A cache that grows on demand must not shrink, so its largest wins."""
+    cached = {rank: math.prod(layout.shape) for rank, layout in changed.items() if layout and not layout.persistent}
+    return max(changed, key=lambda rank: (cached.get(rank, 0), rank == src))
+
+
+def _make_room(owner: nn.Module, name: str, layout: Layout | None) -> None:
+    if layout is None:
+        buffer_slots(owner)[name] = None
+    else:
+        vars(owner).pop(name, None)  # A placeholder, on a rank that has yet to register the buffer.
+        empty = torch.empty(layout.shape, dtype=layout.dtype, device=layout.device_type)
+        owner.register_buffer(name, empty, layout.persistent)
