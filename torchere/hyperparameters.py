@@ -9,6 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
+from torchere import changed_arguments, configs
 from torchere.errors import CheckpointError, ConfigurationError
 from torchere.large_values import abridged
 from torchere.plain_values import AttributeDict as AttributeDict
@@ -21,6 +22,16 @@ class HyperparametersMixin:
     _hparams_name: str | None = None
     """The one argument that held them all, if there was such a one."""
     _log_hyperparams = False
+    _hparams_unset: dict[str, str]
+    """If they came in one config: the text of its missing values and broken interpolations."""
+    _hparams_timeless: dict[str, tuple[str, str]]
+    """If they came in one config: each of its strings, with and without the time at which the program started."""
+    _hparams_as_built: dict[str, Any]
+    """The settings in each nested config, as the constructor saw them."""
+    _hparams_changed_for_another: list[str]
+    """Those of these settings that were changed to build another instance."""
+    _hparams_described: dict[str, tuple[Any, dict[str, Any]]]
+    """Each value that is no plain data, with the description by which ``ckpt_path="last"`` knows it."""
 
     @property
     def hparams(self) -> AttributeDict:
@@ -39,27 +50,40 @@ class HyperparametersMixin:
         frame: FrameType | None = None,
         logger: bool = True,
     ) -> None:
-        """Call in ``__init__``. Keeps all its arguments, or those named, or the items of one dict or Namespace."""
+        """Call in ``__init__``. Keeps all its arguments, those named, or the items of one mapping or Namespace."""
         arguments = _constructor_arguments(self, frame or sys._getframe(1))
+        ignored = [ignore] if isinstance(ignore, str) else ignore or ()
         values = {} if args else dict(arguments)
         for arg in args:
             if isinstance(arg, (Mapping, Namespace)):
-                values.update(vars(arg) if isinstance(arg, Namespace) else arg)
+                items = _read_config(self, arg, ignored) if configs.is_config(arg) else arg
+                values.update(vars(arg) if isinstance(arg, Namespace) else items)
                 self._hparams_name = next((name for name, value in arguments.items() if value is arg), None)
             elif isinstance(arg, str) and arg in arguments:
                 values[arg] = arguments[arg]
             else:
                 raise ConfigurationError(
-                    f"save_hyperparameters({arg!r}): pass a dict, a Namespace, or names of arguments of "
+                    f"save_hyperparameters({arg!r}): pass a dict, a Namespace, a DictConfig, or names of arguments of "
                     f"{type(self).__name__}(), which are: {', '.join(arguments)}."
                 )
-        ignored = [ignore] if isinstance(ignore, str) else ignore or ()
         self.hparams.update({name: value for name, value in values.items() if name not in ignored})
         for name in ignored:  # A base class may have saved it.
             self.hparams.pop(name, None)
         vars(self).update(_hparams_initial=copy.copy(self.hparams), _log_hyperparams=logger)
-        if self._hparams_name and isinstance(arguments[self._hparams_name], Namespace):
+        if isinstance(arguments.get(self._hparams_name or ""), Namespace):
             vars(self)["_hparams_were_namespace"] = True
+        changed_arguments.remember(self, self.hparams)
+
+
+def _read_config(owner: HyperparametersMixin, config: Any, ignored: Sequence[str]) -> dict[str, Any]:
+    """The items of a ``DictConfig``. What is lost in taking them out of it is noted on ``owner``."""
+    values, unset = configs.entries(config)
+    timeless = configs.without_start_time(config)
+    vars(owner).update(
+        _hparams_unset={name: text for name, text in unset.items() if name not in ignored},
+        _hparams_timeless={name: (text, timeless[name]) for name, text in values.items() if isinstance(text, str)},
+    )
+    return values
 
 
 def _constructor_arguments(instance: Any, frame: FrameType | None) -> dict[str, Any]:
@@ -89,18 +113,22 @@ def identity_of(owner: HyperparametersMixin) -> dict[str, Any]:
 
     A large value counts by its checksum, or a checkpoint would hold it twice.
     """
-    stored, left_out = storable(owner.hparams)
+    values = configs.without_start_time(dict(owner.hparams))
+    for name, (text, timeless) in vars(owner).get("_hparams_timeless", {}).items():
+        if isinstance(values.get(name), str) and values[name] == text:
+            values[name] = timeless
+    stored, left_out = storable(values)
     short = {name: abridged(value) for name, value in stored.items()}
-    return short | {name: _name_of(owner.hparams[name]) for name in left_out}
+    return short | {name: name_of(owner.hparams[name]) for name in left_out}
 
 
-def _name_of(value: Any) -> str:
+def name_of(value: Any) -> str:
     value = value.func if isinstance(value, partial) else value
     return str(value.__qualname__) if inspect.isclass(value) or inspect.isroutine(value) else type(value).__qualname__
 
 
 def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[str, Any]:
-    if not owner.hparams:
+    if not owner.hparams and not vars(owner).get("_hparams_unset"):
         return {}
     stored, left_out = storable(owner.hparams)
     entries: dict[str, Any] = {"hyper_parameters": stored, "hparams_name": owner._hparams_name or "kwargs"}
@@ -108,25 +136,30 @@ def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[st
         entries["hparams_left_out"] = left_out
     if "_hparams_were_namespace" in vars(owner):
         entries["hparams_container"] = "namespace"
+    if "_hparams_unset" in vars(owner):
+        entries |= {"hparams_container": "config", "hparams_unset": dict(vars(owner)["_hparams_unset"])}
     return {prefix + key: value for key, value in entries.items()}
 
 
 def construct(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, Any], prefix: str = "") -> T:
     """Call ``cls`` with the hyperparameters in ``checkpoint``, of which ``overrides`` replace some."""
     signature = inspect.signature(cls.__init__)
-    if missing := [name for name in checkpoint.get(f"{prefix}hparams_left_out", ()) if name not in overrides]:
+    whole = checkpoint.get(f"{prefix}hparams_name")
+    missing = [name for name in checkpoint.get(f"{prefix}hparams_left_out", ()) if name not in overrides]
+    if missing and whole not in overrides:
         raise CheckpointError(
             f"The checkpoint's {cls.__name__} was built with {', '.join(missing)}, which could not be stored, and a "
             "default would make another model. Pass the same to load_from_checkpoint, by keyword."
         )
     stored = checkpoint.get(f"{prefix}hyper_parameters", {})
     values = {name: from_plain(value) for name, value in stored.items() if name not in overrides}
-    if (whole := checkpoint.get(f"{prefix}hparams_name")) in signature.parameters and whole != "kwargs":
+    passed = {} if whole in overrides else storable(values)[0]
+    if whole in signature.parameters and whole != "kwargs":
         inner = {name: overrides.pop(name) for name in list(overrides) if name not in signature.parameters}
-        as_namespace = checkpoint.get(f"{prefix}hparams_container") == "namespace"
-        values = {str(whole): Namespace(**values | inner) if as_namespace else AttributeDict(values | inner)}
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        values = {str(whole): _in_container(values | inner, checkpoint, prefix)}
+    elif not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
         values = {name: value for name, value in values.items() if name in signature.parameters}
+        passed = {name: value for name, value in passed.items() if name in values}
     try:
         signature.bind(None, **values | overrides)
     except TypeError as error:
@@ -134,4 +167,14 @@ def construct(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, 
             f"Cannot build a {cls.__name__} from the checkpoint: {error}. Pass what it lacks to load_from_checkpoint "
             "by keyword; save_hyperparameters() in __init__ stores all that is plain data."
         ) from None
-    return cls(**values | overrides)
+    built = cls(**values | overrides)
+    changed_arguments.warn_if_changed_by_constructor(cls, passed, storable(getattr(built, "hparams", {}))[0])
+    return built
+
+
+def _in_container(items: dict[str, Any], checkpoint: Mapping[str, Any], prefix: str) -> Any:
+    """The one argument that held all hyperparameters."""
+    container = checkpoint.get(f"{prefix}hparams_container")
+    if container == "config":
+        return configs.from_source(checkpoint[f"{prefix}hparams_unset"] | configs.to_source(items), AttributeDict)
+    return Namespace(**items) if container == "namespace" else AttributeDict(items)

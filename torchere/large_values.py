@@ -27,12 +27,14 @@ def size_of(plain: Any) -> int:
 
 def abridged(plain: Any) -> Any:
     """The value itself or, if it is large, a short text that differs for different contents."""
-    if size_of(plain) < LARGE:
-        return plain
+    return plain if size_of(plain) < LARGE else f"<data with checksum {checksum(plain)}>"
+
+
+def checksum(plain: Any) -> str:
     digest = hashlib.sha256()
     for piece in _contents(plain):
         digest.update(piece)
-    return f"<data with checksum {digest.hexdigest()[:16]}>"
+    return digest.hexdigest()[:16]
 
 
 def _contents(plain: Any) -> Iterator[bytes]:

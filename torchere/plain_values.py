@@ -14,6 +14,7 @@ from typing import Any
 import numpy
 import torch
 
+from torchere import configs
 from torchere.errors import CheckpointError
 
 _TAG = "__torchere_type__"
@@ -62,6 +63,8 @@ def to_plain(value: Any) -> Any:
         return type(value)(map(to_plain, value))
     if isinstance(value, dict) and all(type(key) in _PLAIN for key in value):
         return _plain_dict(value)
+    if configs.is_config(value):
+        return _plain_config(value)
     tag, contents = _take_apart(value)
     plain = {_TAG: tag, "value": to_plain(contents)}
     if tag == "dataclass" and (derived := _derived_attributes(value)):
@@ -80,6 +83,15 @@ def _plain_dict(value: dict[Any, Any]) -> dict[Any, Any]:
     return ordered
 
 
+def _plain_config(config: Any) -> Any:
+    """A ``DictConfig`` stays a dict too."""
+    plain = to_plain(configs.to_source(config))
+    if type(plain) is list or _TAG in plain:
+        return {_TAG: "config", "value": plain}
+    vars(ordered := OrderedDict(plain))[_TAG] = "config"
+    return ordered
+
+
 def _derived_attributes(instance: Any) -> dict[str, Any]:
     """The simple values that ``__post_init__`` has set."""
 
@@ -91,11 +103,21 @@ def _derived_attributes(instance: Any) -> dict[str, Any]:
     return {n: v for n, v in getattr(instance, "__dict__", {}).items() if n not in fields and is_simple(v)}
 
 
-def without_derived(plain: Any) -> Any:
-    """What ``to_plain`` made, less the attributes that dataclasses set themselves."""
-    if isinstance(plain, dict):
-        return {key: without_derived(item) for key, item in plain.items() if key != _DERIVED}
-    return type(plain)(map(without_derived, plain)) if type(plain) in (list, tuple) else plain
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two results of ``to_plain`` stand for equal values. What a dataclass derives does not count."""
+    if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
+        return first is second or is_same(*(v.tolist() if isinstance(v, torch.Tensor) else v for v in (first, second)))
+    if isinstance(first, dict) and isinstance(second, dict):
+        keys = first.keys() - {_DERIVED}
+        return keys == second.keys() - {_DERIVED} and all(is_same(first[key], second[key]) for key in keys)
+    if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    return bool(first == second or (first != first and second != second))  # NaN differs from itself.
+
+
+def is_mapping(plain: Any) -> bool:
+    """Whether a result of ``to_plain`` stands for a dict, and has that dict's keys."""
+    return isinstance(plain, dict) and _TAG not in plain
 
 
 def size_of(plain: Any) -> int:
@@ -148,6 +170,8 @@ def from_plain(value: Any) -> Any:
     items = {key: from_plain(item) for key, item in value.items()}
     if type(value) is dict:
         return items
+    if vars(value)[_TAG] == "config":
+        return _BUILDERS["config"](items)
     kind = _DICTS[vars(value)[_TAG]]
     return kind(items) if kind in (OrderedDict, Counter, AttributeDict) else defaultdict(kind, items)
 
@@ -174,6 +198,7 @@ _BUILDERS: dict[str, Any] = {
     "frozenset": frozenset,
     "bytes": bytes,
     "dict": dict,
+    "config": lambda source: configs.from_source(source, AttributeDict),
     "path": Path,
     "namespace": lambda items: Namespace(**items),
     "range": lambda parts: range(*parts),

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from torchere.accelerators.base import Accelerator
+from torchere.configs import to_builtin
 from torchere.errors import ConfigurationError
 from torchere.plugins.environments import ClusterEnvironment, ProcessGroupEnvironment, detect_environment
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import KINDS, StrategyRegistry
 from torchere.strategies import TrainingTypePlugin
-from torchere.strategies.launchers import is_interactive
+from torchere.strategies.launchers import end_earlier_job, is_interactive
 
 Devices = int | str | Sequence[int]
 
@@ -20,6 +21,8 @@ def select(
     accelerator: Any, strategy: Any, precision: Any, plugins: Any, devices: Devices, num_nodes: int | None
 ) -> tuple[Accelerator, str]:
     """The accelerator with both plugins in place, and a line that says what was chosen and why."""
+    end_earlier_job()
+    plugins, devices = to_builtin(plugins), to_builtin(devices)
     given = _Given()
     for kind, choice in zip(KINDS, (accelerator, strategy, precision), strict=True):
         if choice not in (None, "auto"):

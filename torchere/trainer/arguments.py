@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
 from torchere.callbacks.model_checkpoint import DefaultCheckpoint
+from torchere.configs import to_builtin
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import overrides
 from torchere.internals.compiler import compiler_of, uncompiled
@@ -38,7 +40,7 @@ def batches(name: str, value: Any, may_be_zero: bool = True) -> float:
     """An int counts batches, and a float up to 1.0 is a fraction of them."""
     if value is None:
         return 1.0
-    if isinstance(value, (timedelta, dict)) or ":" in str(value):
+    if isinstance(value, (timedelta, Mapping)) or ":" in str(value):
         refuse(f"a time as {name}", "Give a number of batches, or a fraction of an epoch.")
     if isinstance(value, float) and 0 <= value <= 1 and (value or may_be_zero):
         return float(value)
@@ -59,10 +61,15 @@ def check_barebones(given: dict[str, Any]) -> None:
         raise ConfigurationError(f"barebones=True turns off all that costs time, {name} too. Drop one of the two.")
 
 
+def _as_list(given: Any) -> list[Any]:
+    given = to_builtin(given)
+    return list(given) if isinstance(given, (list, tuple)) else [given]
+
+
 def loggers(given: Any, root: str) -> list[Logger]:
     if given in (None, True):
         return [TensorBoardLogger(root) if TensorBoardLogger.is_available() else CSVLogger(root)]
-    chosen = [] if given is False else list(given) if isinstance(given, (list, tuple)) else [given]
+    chosen = [] if given is False else _as_list(given)
     for logger in chosen:
         if not isinstance(logger, Logger):
             raise ConfigurationError(f"logger={logger!r}: pass an instance of torchere.loggers.Logger, or False.")
@@ -80,7 +87,7 @@ def profiler(given: Any) -> Profiler:
 
 def callbacks(given: Any, checkpointing: bool, progress_bar: bool, model_summary: bool) -> list[Callback]:
     """The user's, with the built-in ones that they do not replace."""
-    chosen = [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+    chosen = [] if given is None else _as_list(given)
     built_in = (
         (ProgressBar, "enable_progress_bar", progress_bar),
         (ModelSummary, "enable_model_summary", model_summary),

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torchere.configs import hydra_job
 from torchere.data.forking import CheckedProcess
 from torchere.devices import is_started
 from torchere.distributed import process_group
@@ -23,7 +24,7 @@ from torchere.matmul_precision import matmul_settings, set_matmul_settings
 from torchere.plugins.environments import LocalEnvironment
 from torchere.plugins.environments.slurm import can_requeue
 from torchere.seed import host_random_state, set_host_random_state
-from torchere.strategies.launchers import failures
+from torchere.strategies.launchers import failures, hydra_jobs
 from torchere.strategies.launchers.base import Launcher, is_interactive
 from torchere.strategies.launchers.reports import first_failure, write_failure
 
@@ -103,6 +104,7 @@ def _process_settings() -> dict[str, Any]:
         "dtype": torch.get_default_dtype(),
         "matmul": matmul_settings(),
         "seed": torch.initial_seed(),
+        "hydra": hydra_job(),
     }
 
 
@@ -114,6 +116,7 @@ def _run_rank(job: Any, variables: dict[str, str], listener: socket.socket | Non
         environment, work, report, settings = pickle.loads(job.read_bytes()) if is_spawned else job
         if is_spawned:
             torch.manual_seed(settings["seed"])  # For the devices, whose generators the parent has not made.
+            hydra_jobs.enter(settings["hydra"])
         else:
             torch.set_num_threads(1)  # OpenMP's threads did not survive the fork, and waiting for them hangs.
         environment.listener = listener

@@ -9,16 +9,23 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch.distributed as dist
+
+from torchere.configs import hydra_job
 from torchere.distributed import process_group
 from torchere.errors import ConfigurationError, Preempted
 from torchere.plugins.environments import LocalEnvironment
+from torchere.strategies.launchers import hydra_jobs
 from torchere.strategies.launchers.base import Launcher, describe_exit, is_interactive
 from torchere.strategies.launchers.failures import GRACE, POLL, exit_now, follow_parent
 
 T = TypeVar("T")
 
-# Where the command line makes sense, even if the script changes folder later.
-_STARTED_IN = os.getcwd()
+# Where the command line makes sense, even if the script changes folder later. Hydra may have done so already.
+_STARTED_IN = hydra_job().runtime.cwd if hydra_job() else os.getcwd()
+
+_of_sweep: list["_Supervisor"] = []
+"""The supervisor of ranks that serve only one job of a Hydra sweep, until those have ended."""
 
 
 class ScriptLauncher(Launcher):
@@ -39,34 +46,64 @@ class ScriptLauncher(Launcher):
             )
         environment.reserve_port()
         children = {}
+        # Several nodes cannot safely start anew on their one fixed port, so there every rank runs the whole sweep.
+        sweep_job = hydra_jobs.job_of_sweep() if environment.num_nodes() == 1 else None
         for variables in map(environment.variables_for, others):
-            command = [sys.executable, *sys.orig_argv[1:]]
-            children[int(variables["RANK"])] = subprocess.Popen(
+            rank = int(variables["RANK"])
+            command = [sys.executable, *hydra_jobs.arguments_for(rank, only_this_job=sweep_job is not None)]
+            children[rank] = subprocess.Popen(
                 command, cwd=_STARTED_IN, env=os.environ | variables, stdin=subprocess.DEVNULL
             )
-        if children:
-            _Supervisor(children).start()
-        return work()
+        if not children:
+            return work()
+        supervisor = _Supervisor(children, sweep_job)
+        supervisor.start()
+        try:
+            return work()
+        finally:
+            supervisor.has_run = True
+
+
+def end_earlier_job() -> None:
+    """In a Hydra sweep, leave the process group of an earlier job, so that this job starts ranks of its own."""
+    if _of_sweep and _of_sweep[0].is_job_over():
+        _of_sweep.pop().wait()
 
 
 class _Supervisor:
     """Ends the whole job when one child fails, and makes this process's exit code speak for all."""
 
-    def __init__(self, children: dict[int, subprocess.Popen[bytes]]) -> None:
+    def __init__(self, children: dict[int, subprocess.Popen[bytes]], sweep_job: int | None) -> None:
+        self.has_run = False
         self._children = children
+        self._sweep_job = sweep_job
         self._ending = threading.Lock()
 
     def start(self) -> None:
         atexit.register(self._at_exit)
         threading.Thread(target=self._watch, name="torchere-supervisor", daemon=True).start()
+        if self._sweep_job is not None:
+            _of_sweep.append(self)
+
+    def is_job_over(self) -> bool:
+        return self._sweep_job not in (None, hydra_jobs.job_of_sweep())
+
+    def wait(self) -> None:
+        """Let the children end. A sweep goes on after a failed job, and the failure sets the exit code at its end."""
+        process_group.leave()
+        while self._any_running():
+            time.sleep(POLL / 4)
 
     def _watch(self) -> None:
         while not (failure := self._failure()):
             time.sleep(POLL)
         time.sleep(GRACE)  # This rank usually notices by itself, and then leaves in good order.
         with self._ending:
-            self._kill_all(failure)
-            exit_now()
+            if self.is_job_over():
+                self._kill_all(None)
+            else:
+                self._kill_all(failure)
+                exit_now()
 
     def _at_exit(self) -> None:
         process_group.leave()  # Outside the lock, so that a child's failure still ends this process if it hangs here.
@@ -91,7 +128,7 @@ class _Supervisor:
         for rank in sorted(codes, key=codes.__getitem__):  # A killed rank is the cause, if there is one.
             if codes[rank] not in (0, Preempted.EXIT_CODE):
                 return describe_exit(rank, codes[rank])
-            if not process_group.has_joined():
+            if not (process_group.has_joined() and (self.has_run or dist.is_initialized())):  # Not an earlier group.
                 return f"Rank {rank} ended without calling the Trainer. Every rank must run the same calls."
         return None
 

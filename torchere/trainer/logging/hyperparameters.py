@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from torchere import changed_arguments
+from torchere.configs import to_builtin
 from torchere.errors import warn
 from torchere.hyperparameters import HyperparametersMixin, storable
 from torchere.large_values import LARGE, size_of
@@ -13,11 +15,12 @@ _MB = 2**20
 def log_hyperparameters(owners: Sequence[HyperparametersMixin], loggers: Sequence[Logger]) -> None:
     logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
     for logger in loggers if logged else ():
-        logger.log_hyperparams(logged)
+        logger.log_hyperparams(to_builtin(logged))
 
 
 def warn_of_left_out(owners: Sequence[HyperparametersMixin]) -> None:
     for owner in owners:
+        changed_arguments.warn_if_changed_for_another(owner)
         if left_out := storable(owner.hparams)[1]:
             warn(
                 f"Checkpoints will leave out these hyperparameters of {type(owner).__name__}, which are not plain "
