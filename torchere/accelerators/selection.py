@@ -12,7 +12,8 @@ from torchere.plugins.environments import ClusterEnvironment, ProcessGroupEnviro
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import KINDS, StrategyRegistry
 from torchere.strategies import TrainingTypePlugin
-from torchere.strategies.launchers import end_earlier_job, is_interactive
+from torchere.strategies.launchers import is_interactive
+from torchere.strategies.launchers.script import end_earlier_job
 
 Devices = int | str | Sequence[int]
 

@@ -4,7 +4,7 @@ from torchere.errors import ConfigurationError
 from torchere.strategies.launchers.base import Launcher, is_interactive
 from torchere.strategies.launchers.failures import ending_together
 from torchere.strategies.launchers.multiprocess import MultiprocessingLauncher
-from torchere.strategies.launchers.script import ScriptLauncher, end_earlier_job
+from torchere.strategies.launchers.script import ScriptLauncher
 
 
 def launcher_for(choice: Launcher | str) -> Launcher:
@@ -21,7 +21,6 @@ __all__ = [
     "Launcher",
     "MultiprocessingLauncher",
     "ScriptLauncher",
-    "end_earlier_job",
     "ending_together",
     "is_interactive",
     "launcher_for",
