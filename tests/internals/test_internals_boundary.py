@@ -27,6 +27,8 @@ DOCUMENTED = {"_fields", "_replace", "_asdict", "_exit", "_getframe"}
 
 OUR_MARKS = {
     "_already_shown",
+    "_as_given",
+    "_assigned_by_trainer",
     "_gradient_is_with_owner",
     "_parameters_left_to_root",
     "_sharded_by",

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchere import argument_checks as check
+from torchere.accelerators import reuse
 from torchere.accelerators.optimizer_state import (
     check_adopts_optimizers,
     check_state_is_whole,
@@ -45,12 +47,17 @@ class Accelerator:
     how_to_get: ClassVar[str] = f"Check the driver and the build of torch ({torch.__version__})"
     """The advice for a user who asks for these devices in vain."""
     _optimizers: Sequence[Optimizer] = ()
+    _is_composed = _is_running = False
 
     def __init__(
         self,
         precision_plugin: PrecisionPlugin | None = None,
         training_type_plugin: TrainingTypePlugin | None = None,
     ) -> None:
+        check.instance(self, "precision_plugin", precision_plugin, PrecisionPlugin, "a precision plugin", optional=True)
+        check.instance(
+            self, "training_type_plugin", training_type_plugin, TrainingTypePlugin, "a strategy", optional=True
+        )
         self.given_plugins = [plugin for plugin in (precision_plugin, training_type_plugin) if plugin is not None]
         self.precision_plugin = precision_plugin or PrecisionPlugin()
         self.training_type_plugin = training_type_plugin or SingleDeviceStrategy()
@@ -150,14 +157,18 @@ class Accelerator:
                 f"{type(precision).__name__} patches the module and its optimizers, but {strategy} runs copies or "
                 f'shards of them. Use strategy="ddp", or precision={precision.precision!r}.'
             )
+        reuse.take_from_earlier_trainer(precision, "precision_plugin")
         training_type.assign_devices(devices, num_nodes)
         training_type.compute_dtype = precision.dtype
         precision.assign_device(training_type.root_device)
         self.training_type_plugin, self.precision_plugin = training_type, precision
+        self._is_composed = True
+        reuse.note_use(self)
 
     def setup(self, module: nn.Module, build_optimizers: Callable[[], list[Optimizer]] | None) -> list[Optimizer]:
         """Make the module ready to run, and to train if there are optimizers to build. Returns the final ones."""
         training_type, precision = self.training_type_plugin, self.precision_plugin
+        self._is_running = True
         precision.convert_module(module)
         training_type.connect(module)
         training_type.model_to_device()
@@ -246,6 +257,6 @@ class Accelerator:
         """Leave nothing on the device."""
         for optimizer in optimizers:
             move_state_to_host(optimizer)
-        self._optimizers = ()
+        self._optimizers, self._is_running = (), False
         self.precision_plugin.teardown()
         self.training_type_plugin.teardown()

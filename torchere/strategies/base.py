@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchere import argument_checks as check
 from torchere.batches.nesting import move_to_device
 from torchere.distributed import mesh, metric_sync
 from torchere.errors import ConfigurationError
@@ -75,6 +76,7 @@ class TrainingTypePlugin(ABC):
     """The same inside this training type's wrapper, if it has one."""
 
     def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
+        check.instance(self, "checkpoint_io", checkpoint_io, CheckpointIO, "a CheckpointIO", optional=True)
         self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
         self.given_plugins: list[Any] = [checkpoint_io] if checkpoint_io else []
         """What the constructor was given, which ``Trainer(plugins=...)`` must not contradict."""

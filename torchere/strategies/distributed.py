@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchere import argument_checks as check
 from torchere.batches.nesting import map_tensors, tensors_in
 from torchere.devices import make_current
 from torchere.distributed import collective_log, collectives, process_group
@@ -74,9 +75,13 @@ class DistributedStrategy(ParallelStrategy):
             raise ConfigurationError("launcher and start_method are two names for one choice. Pass only one.")
         if not isinstance(timeout, timedelta):
             raise ConfigurationError(f"timeout={timeout!r}: pass a datetime.timedelta, such as timedelta(minutes=5).")
+        if timeout <= timedelta(0):
+            check.reject(self, "timeout", timeout, "give a time above 0, such as timedelta(minutes=5).")
+        wanted = "a ClusterEnvironment"
+        check.instance(self, "cluster_environment", cluster_environment, ClusterEnvironment, wanted, optional=True)
         self.cluster_environment = cluster_environment or detect_environment()
         self.given_plugins += [cluster_environment] if cluster_environment else []
-        self.process_group_backend = process_group_backend
+        self.process_group_backend = _checked_backend(self, process_group_backend)
         self.timeout = timeout
         self.launcher = launcher_for(launcher or start_method or "popen")
 
@@ -111,6 +116,10 @@ class DistributedStrategy(ParallelStrategy):
             )
         environment.plan(len(devices), num_nodes)
         self.process_group_backend = self.process_group_backend or dist.get_default_backend_for_device(devices[0])
+        if self.process_group_backend == "nccl" and devices[0].type != "cuda":
+            raise ConfigurationError(
+                f'process_group_backend="nccl" cannot run on the {devices[0].type} accelerator. Leave it out.'
+            )
         shares_a_gpu = len(set(devices)) < len(devices) and not environment.creates_processes_externally
         if shares_a_gpu and self.process_group_backend == "nccl":
             raise ConfigurationError(
@@ -234,3 +243,13 @@ class DistributedStrategy(ParallelStrategy):
         vars(self).pop("_shared_buffers", None)
         vars(self).pop("_shared_parameters", None)
         super().release_module(to_host)
+
+
+def _checked_backend(owner: object, backend: Any) -> Any:
+    """One name, or pairs as in ``"cpu:gloo,cuda:nccl"``."""
+    names = (check.text(owner, "process_group_backend", backend, optional=True) or "gloo").lower().split(",")
+    known = [name for name in dist.Backend.backend_list if name != dist.Backend.UNDEFINED]
+    if not all(name.rpartition(":")[2] in known for name in names):
+        fix = f"choose from {', '.join(known)}. Register a backend of another library before this."
+        check.reject(owner, "process_group_backend", backend, fix)
+    return backend

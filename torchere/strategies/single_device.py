@@ -3,6 +3,7 @@
 import torch
 
 from torchere.errors import ConfigurationError
+from torchere.plugins.device_argument import checked_device
 from torchere.plugins.io import CheckpointIO
 from torchere.strategies.base import TrainingTypePlugin
 
@@ -15,7 +16,7 @@ class SingleDeviceStrategy(TrainingTypePlugin):
 
     def __init__(self, device: torch.device | str | None = None, checkpoint_io: CheckpointIO | None = None) -> None:
         super().__init__(checkpoint_io)
-        self._devices = [] if device is None else [torch.device(device)]
+        self._devices = [] if device is None else [checked_device(self, "device", device)]
         self.root_device = torch.device("cpu" if device is None else device)
 
     @property

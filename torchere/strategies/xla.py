@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchere import argument_checks as check
 from torchere.batches.nesting import map_tensors, move_to_device
 from torchere.errors import ConfigurationError
 from torchere.plugins.io import CheckpointIO
@@ -35,7 +36,7 @@ class XLAStrategy(ParallelStrategy):
         batch_dim: int = 0,
     ) -> None:
         super().__init__(parallel_devices, checkpoint_io)
-        self.batch_dim = batch_dim
+        self.batch_dim = check.whole_number(self, "batch_dim", batch_dim)
         self._mesh: Any = None
 
     def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:

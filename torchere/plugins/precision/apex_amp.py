@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchere import argument_checks as check
 from torchere.errors import ConfigurationError
 from torchere.internals.apex import unpatch_torch
 from torchere.internals.modules import state_dict_hooks
@@ -30,8 +31,14 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
     needs_originals = True
 
     def __init__(self, amp_level: str = "O2", **amp_options: Any) -> None:
-        if amp_level not in _NATIVE:
+        if not isinstance(amp_level, str) or amp_level not in _NATIVE:
             raise ConfigurationError(f"amp_level={amp_level!r}: choose from {', '.join(_NATIVE)}, with the letter O.")
+        for name in amp_options.keys() & {"models", "optimizers", "opt_level"}:
+            check.reject(
+                self, name, amp_options[name], "leave it out. The level is amp_level, and the rest the Trainer's."
+            )
+        if amp_options.get("loss_scale") not in (None, "dynamic") and not isinstance(amp_options["loss_scale"], str):
+            check.real_number(self, "loss_scale", amp_options["loss_scale"], least=0)
         self.amp_level = amp_level
         self.amp_options = {"verbosity": 0} | amp_options
         self.precision = _NATIVE[amp_level]
@@ -40,6 +47,7 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
         self._weights: dict[Optimizer, list[Tensor]] = {}  # The module's own, where an optimizer may hold masters.
         self._skips: dict[Optimizer, bool] = {}  # For those that are unscaled, and have yet to step.
         self._state_after_run: dict[str, Any] = {}
+        self._latest_module: int | None = None  # Its id.
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
@@ -61,9 +69,12 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
             raise ConfigurationError(
                 f'precision="apex" cannot run on the {device.type} accelerator. Use precision={self.precision!r}.'
             )
+        self._state_after_run = {}  # Another Trainer's.
 
     def connect(self, module: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:
-        self._module = module
+        if self._latest_module != id(module):
+            self._state_after_run = {}
+        self._module, self._latest_module = module, id(module)
         self._weights = {optimizer: list(self.main_params(optimizer)) for optimizer in optimizers}
         self._unpatched = [(part, vars(part).get("forward"), {*state_dict_hooks(part)}) for part in module.modules()]
         # Apex casts a model's inputs in its forward, and a step may well call self.net and not self.

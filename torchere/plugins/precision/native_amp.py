@@ -1,5 +1,6 @@
 """torch's own automatic mixed precision."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from torchere import argument_checks as check
 from torchere.errors import ConfigurationError
+from torchere.plugins.device_argument import checked_device
 from torchere.plugins.precision.base import MixedPrecisionPlugin, outside_autocast
 from torchere.plugins.precision.scaled_step import ScaledStep
 from torchere.registry import Registry
@@ -33,8 +36,13 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
         self.scales_loss = self.dtype is torch.float16
         if scaler is not None and not self.scales_loss:
             raise ConfigurationError('"bf16-mixed" has the range of float32 and uses no scaler. Leave it out.')
-        self.device = None if device is None else torch.device(device).type
+        if scaler is not None and (isinstance(scaler, type) or not hasattr(scaler, "unscale_")):
+            check.reject(self, "scaler", scaler, "give an instance of torch.amp.GradScaler.")
+        self.device = self._given_device = None if device is None else checked_device(self, "device", device).type
         self._scaler = scaler
+        self._trained_module: int | None = None  # Its id.
+        self._scale_at_first: dict[str, Any] = {}
+        self._scale_after_run: dict[str, Any] | None = None
         self._scale_device = torch.device("cpu")
         self._optimizers: list[Optimizer] = []
         self._unscaled: dict[Optimizer, ScaledStep] = {}
@@ -59,9 +67,9 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
         return self.device or "cpu"
 
     def assign_device(self, device: torch.device) -> None:
-        if self.device not in (None, device.type):
+        if self._given_device not in (None, device.type):
             raise ConfigurationError(
-                f"{type(self).__name__}(device={self.device!r}) cannot run on the {device.type} accelerator. "
+                f"{type(self).__name__}(device={self._given_device!r}) cannot run on the {device.type} accelerator. "
                 "Leave device out, and it follows the accelerator."
             )
         if not torch.amp.autocast_mode.is_autocast_available(device.type):
@@ -70,11 +78,26 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
                 'Use precision="32-true" or "bf16-true".'
             )
         self.device = device.type
+        self._forget_scale()
+
+    def _forget_scale(self) -> None:
+        """For another Trainer or model, which the last run's scale may not suit. One that was loaded since stays."""
+        if self._scaler is not None and self._scale_after_run and self._scaler.state_dict() == self._scale_after_run:
+            self._scaler.load_state_dict(self._scale_at_first)
+        self._trained_module = self._scale_after_run = None
+
+    def __copy__(self) -> "NativeMixedPrecisionPlugin":
+        own = object.__new__(type(self))
+        vars(own).update(vars(self), _scaler=copy.deepcopy(self._scaler), _unscaled={}, _finished=[])
+        return own
 
     def connect(self, module: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:
         for optimizer in optimizers:
             self._check_weights(optimizer)
         if optimizers and (scaler := self.scaler):
+            if self._trained_module != id(module):
+                self._forget_scale()
+                self._trained_module, self._scale_at_first = id(module), scaler.state_dict()
             # The scale goes beside the gradients, which offloading puts on the host. From the device, the scaler would
             # copy it there without waiting, and use it before it has arrived.
             devices = (p.device for optimizer in optimizers for p in self.main_params(optimizer) if not p.is_cpu)
@@ -154,9 +177,11 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
 
     def teardown(self) -> None:
         self.update_scale()  # After an exception, the scaler may be in the middle of an update.
-        self._optimizers = []
         if self._scaler is not None:
             _drop_tensors(self._scaler)
+            if self._optimizers:
+                self._scale_after_run = self._scaler.state_dict()
+        self._optimizers = []
 
 
 def _drop_tensors(scaler: GradScaler) -> None:

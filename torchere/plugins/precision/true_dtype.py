@@ -1,5 +1,6 @@
 """Weights, inputs and arithmetic all in one type."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torchere.batches.nesting import map_tensors
 from torchere.errors import ConfigurationError
 from torchere.internals.modules import convert_tensors
 from torchere.plugins.precision.base import PrecisionPlugin
+from torchere.plugins.precision.tables import kept_tensors, warn_of_rounded_tables
 from torchere.registry import Registry
 
 
@@ -18,7 +20,14 @@ class TruePrecisionPlugin(PrecisionPlugin):
     """Casts the module and the batch's floats to ``dtype``, which tensors made in a step get too."""
 
     def convert_module(self, module: nn.Module) -> None:
-        convert_tensors(module, self._cast)  # module.to(dtype) would drop the imaginary part of complex weights.
+        kept: set[Tensor] = set()
+        if torch.finfo(self.dtype).bits < 32:
+            kept = kept_tensors(module)
+            warn_of_rounded_tables(module, kept, self.dtype, self.precision)
+        if not kept and _has_own_cast(module):
+            module.to(dtype=self.dtype)
+        else:  # torch's to() would drop the imaginary part of complex weights.
+            convert_tensors(module, lambda tensor: tensor if tensor in kept else self._cast(tensor))
 
     def convert_input(self, batch: Any) -> Any:
         return map_tensors(batch, self._cast)
@@ -47,7 +56,7 @@ class HalfPrecision(TruePrecisionPlugin):
 
     def __init__(self, precision: str = "16-true") -> None:
         dtypes = {"16-true": torch.float16, "bf16-true": torch.bfloat16}
-        if precision not in dtypes:
+        if not isinstance(precision, str) or precision not in dtypes:
             raise ConfigurationError(f'HalfPrecision takes "16-true" or "bf16-true", not {precision!r}.')
         self.precision = precision
         self.dtype = dtypes[precision]
@@ -56,6 +65,17 @@ class HalfPrecision(TruePrecisionPlugin):
     def register_strategies(cls, registry: Registry) -> None:
         registry.register("16-true", cls, "float16 throughout", precision="16-true")
         registry.register("bf16-true", cls, "bfloat16 throughout", precision="bf16-true")
+
+
+def _has_own_cast(module: nn.Module) -> bool:
+    """Whether it overrides ``to``, as for tensors of its own, in a way that takes a dtype and is safe to give one."""
+    if type(module).to is nn.Module.to or any(t.is_complex() for t in (*module.parameters(), *module.buffers())):
+        return False
+    try:
+        inspect.signature(module.to).bind(dtype=torch.float32)
+    except TypeError:
+        return False
+    return True
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Distributed data parallelism on torch's DistributedDataParallel."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from operator import attrgetter
@@ -11,14 +10,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from torchere import argument_checks as check
 from torchere.distributed import collective_log
 from torchere.distributed.autograd_graph import leaves_of
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, warn
 from torchere.internals.ddp import has_averaged_all_gradients, remove_gradient_hooks, show_to_compiler
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import Registry
 from torchere.strategies.base import Backward, Step
+from torchere.strategies.ddp.options import checked_options
 from torchere.strategies.ddp.wrapper import LossWrapper
 from torchere.strategies.distributed import DistributedStrategy
 from torchere.strategies.launchers import Launcher
@@ -28,15 +29,6 @@ from torchere.strategies.shared_state.parameters import listed
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 _SHAPE_AND_TYPE = attrgetter("shape", "dtype")
-
-# DDP would apply these around a forward pass, which does not go through it here.
-_NOT_SERVED = {
-    "mixed_precision": "Use Trainer(precision=...).",
-    "device_ids": "Use Trainer(devices=...).",
-    "output_device": "Use Trainer(devices=...).",
-    "process_group": "Updates are weighed over all ranks, so gradients are averaged over all of them.",
-    "device_mesh": "Updates are weighed over all ranks, so gradients are averaged over all of them.",
-}
 
 
 class DDPStrategy(DistributedStrategy):
@@ -74,18 +66,17 @@ class DDPStrategy(DistributedStrategy):
             launcher,
             start_method,
         )
-        for name in ddp_kwargs:
-            if name in _NOT_SERVED or name not in inspect.signature(DistributedDataParallel.__init__).parameters:
-                advice = _NOT_SERVED.get(name, "It is no keyword of DistributedDataParallel either.")
-                raise ConfigurationError(f"{type(self).__name__} does not take {name}. {advice}")
+        check.function(self, "ddp_comm_hook", ddp_comm_hook, optional=True)
+        check.function(self, "ddp_comm_wrapper", ddp_comm_wrapper, optional=True)
         if ddp_comm_hook is None and (ddp_comm_wrapper or ddp_comm_state is not None):
             raise ConfigurationError("ddp_comm_wrapper and ddp_comm_state need a ddp_comm_hook.")
         # Without views, DDP would keep every gradient twice.
-        self.ddp_kwargs: dict[str, Any] = {"gradient_as_bucket_view": True} | ddp_kwargs
+        self.ddp_kwargs: dict[str, Any] = {"gradient_as_bucket_view": True} | checked_options(self, ddp_kwargs)
         self.ddp_comm_state = ddp_comm_state
         self.ddp_comm_hook = ddp_comm_hook
         self.ddp_comm_wrapper = ddp_comm_wrapper
         self._ddp: Any = None
+        self._latest_module: int | None = None  # Its id.
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
@@ -101,6 +92,12 @@ class DDPStrategy(DistributedStrategy):
         refuse_lazy(self.module, self.strategy_name)
         if self.world_size > 1:
             warn_of_outsiders(self.module, optimizers)
+        if self._latest_module not in (None, id(self.module)) and getattr(self.ddp_comm_state, "iter", None):
+            warn(
+                f"The {type(self.ddp_comm_state).__name__} of this {type(self).__name__} has counted the steps of "
+                "another model, and may hold its residuals. Build a new state and strategy for each model."
+            )
+        self._latest_module = id(self.module)
         shared = self._shared_parameters
         shared.optimizers = list(optimizers)
         if shared.have_changed():

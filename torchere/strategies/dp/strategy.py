@@ -1,5 +1,6 @@
 """Splitting each batch among replicas of the module, and joining their outputs."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchere import argument_checks as check
 from torchere.batches.nesting import map_tensors, move_to_device
 from torchere.batches.splitting import Share, current_share, join, split
 from torchere.batches.step_output import loss_weight
@@ -41,8 +43,8 @@ class DataParallelStrategy(ParallelStrategy):
         threaded: bool | None = None,
     ) -> None:
         super().__init__(parallel_devices, checkpoint_io)
-        self.batch_dim = batch_dim
-        self.threaded = threaded
+        self.batch_dim = check.whole_number(self, "batch_dim", batch_dim, least=-math.inf)
+        self.threaded = check.flag(self, "threaded", threaded, optional=True)
         self._threads: ThreadPoolExecutor | None = None
         self._has_run = False
 

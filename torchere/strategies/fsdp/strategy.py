@@ -1,5 +1,6 @@
 """Sharded parameters, on torch's FSDP2."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint as recomputing
 
+from torchere import argument_checks as check
 from torchere.batches.nesting import is_sharded, map_tensors
 from torchere.devices import has_streams
 from torchere.distributed import collective_log, collectives, process_group
@@ -24,6 +26,7 @@ from torchere.strategies.base import SHARDED_ROOT, Backward, Step
 from torchere.strategies.distributed import UNEVEN_COLLECTIVE, DistributedStrategy
 from torchere.strategies.fsdp.live_parameters import LiveParameters, refuse_unsharded
 from torchere.strategies.fsdp.mixed_precision import autocast_dtype, left_in_float32, policy_for
+from torchere.strategies.fsdp.options import checked_policy, checked_shard_options
 from torchere.strategies.fsdp.root import LEFT_TO_ROOT, Root
 from torchere.strategies.fsdp.units import Policy, chosen_by, units_of
 from torchere.strategies.optimizer_shards import trial
@@ -60,14 +63,17 @@ class FSDPStrategy(DistributedStrategy):
         shard_options: dict[str, Any] | None = None,
         **distributed_options: Any,
     ) -> None:
+        for name in distributed_options.keys() - inspect.signature(DistributedStrategy).parameters.keys():
+            fix = "it takes no such argument. Those of torch's fully_shard go into shard_options."
+            check.reject(self, name, distributed_options[name], fix)
         super().__init__(**distributed_options)
-        if state_dict_type not in ("full", "sharded"):
-            raise ConfigurationError(f'state_dict_type={state_dict_type!r}: choose "full" or "sharded".')
-        self.auto_wrap_policy = auto_wrap_policy
-        self.activation_checkpointing_policy = activation_checkpointing_policy
-        self.cpu_offload = cpu_offload
-        self.state_dict_type = state_dict_type
-        self.shard_options = shard_options or {}
+        self.auto_wrap_policy = checked_policy(self, "auto_wrap_policy", auto_wrap_policy)
+        self.activation_checkpointing_policy = checked_policy(
+            self, "activation_checkpointing_policy", activation_checkpointing_policy
+        )
+        self.cpu_offload = check.flag(self, "cpu_offload", getattr(cpu_offload, "offload_params", cpu_offload))
+        self.state_dict_type = check.choice(self, "state_dict_type", state_dict_type, ("full", "sharded"))
+        self.shard_options = checked_shard_options(self, shard_options, self.cpu_offload)
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
