@@ -42,6 +42,11 @@ def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=level)
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Explain another's exception, and keep its type. Python shows notes in tracebacks from 3.11 on."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def hide_if_uncaught(shown: BaseException) -> None:
     """The program may still catch this exception, but if it ends on it, no traceback is printed.
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.batches.nesting import children, is_sharded, rebuild
+from torchere.batches.nesting import children, is_sharded, rebuild, tensors_in
 from torchere.checkpoint_format import check_format, load_weights
-from torchere.errors import ConfigurationError, warn
+from torchere.errors import ConfigurationError, RankError, warn
 from torchere.hooks import DataHooks, ModuleHooks
 from torchere.hyperparameters import HyperparametersMixin, construct
 from torchere.internals.compiler import never_compiled
@@ -92,7 +92,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
     ) -> None:
-        """The gradients are ready when this is called. The closure's first call only returns the loss."""
+        """The gradients are ready when this is called. The closure computes them again from its second call on."""
         optimizer.step(closure=optimizer_closure)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
@@ -200,7 +200,12 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     @never_compiled
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Every rank's version of each tensor or number in ``data``. See the training type's ``all_gather``."""
-        return self.trainer.strategy.all_gather(_numbers_to_tensors(data, self.device), group, sync_grads)
+        trainer = self.trainer
+        gathered = trainer.strategy.all_gather(_numbers_to_tensors(data, self.device), group, sync_grads)
+        is_for_loss = trainer.metrics.batch is not None and (trainer.training or sync_grads)
+        if is_for_loss and group is None and trainer.world_size > 1:
+            _check_even_batches(trainer, gathered)
+        return gathered
 
     def shard(self, layer: L) -> L:
         """In ``configure_model``, pass each block through this once it is built, so the model is never whole."""
@@ -211,6 +216,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     @never_compiled
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list if there are several. Their ``step`` minds precision and strategy."""
+        if use_pl_optimizer:
+            self.trainer.updates.follow_optimizers()
         optimizers = self.trainer.updates.managed if use_pl_optimizer else self.trainer.optimizers
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
@@ -297,6 +304,19 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         state.pop("_trainer", None)
         state.pop("_compiled_logs", None)
         return state
+
+
+def _check_even_batches(trainer: Trainer, gathered: Any) -> None:
+    """A loss over all ranks' rows usually looks for its own at ``rank * batch size``, where others' would then be."""
+    if all(len(tensor) == trainer.world_size for tensor in tensors_in(gathered)):
+        return
+    sizes = trainer.strategy.gather_objects(trainer.metrics.samples_in_batch(), "all_gather")
+    if len(set(sizes)) > 1:
+        raise RankError(
+            f"all_gather was called in a step in which the ranks' batches have {sizes} samples, so a rank's rows do "
+            "not start at rank * batch size. Pass drop_last=True to the DataLoader. If the step allows for unequal "
+            "sizes, call self.trainer.strategy.all_gather."
+        )
 
 
 def _numbers_to_tensors(data: Any, device: torch.device) -> Any:

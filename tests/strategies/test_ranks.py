@@ -402,10 +402,9 @@ class Contrastive(Net):
 @on_ranks(2)
 def test_a_collective_in_the_step(world):
     """Without drop_last it ends the job, as test_failures.py shows."""
-    for samples, drop_last in ((23, True), (15, False)):
-        trainer(devices=1).fit(expected := Contrastive(), loader(8, samples, drop_last=drop_last))
-        fit(model := Contrastive(), loader(4, samples, drop_last=drop_last))
-        assert_same_weights(model, expected, 1e-5)
+    trainer(devices=1).fit(expected := Contrastive(), loader(8, drop_last=True))
+    fit(model := Contrastive(), loader(4, drop_last=True))
+    assert_same_weights(model, expected, 1e-5)
 
 
 @on_ranks(2)

@@ -317,6 +317,7 @@ def test_at_most_ten_frames_lie_between_fit_and_the_step(automatic):
         def training_step(self, batch, batch_idx):
             names = [frame.function for frame in inspect.stack(0)]
             depths.append(names.index("fit"))
+            return self.loss(batch)
 
     depths = []
     trainer().fit(Model(), loader())

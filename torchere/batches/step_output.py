@@ -38,7 +38,7 @@ def training_loss(output: Any) -> Tensor | None:
         raise ConfigurationError(
             f"The training loss has shape {tuple(loss.shape)}. Reduce it to one number, with .mean() for instance."
         )
-    if not loss.requires_grad:
+    if not loss.requires_grad and loss_weight(output, 1):
         raise ConfigurationError(
             "The training loss does not depend on any trainable parameter. Look for .detach(), .item(), "
             "torch.no_grad() or a frozen model; to skip a batch, return None."

@@ -1,8 +1,7 @@
 """Reading what ``configure_optimizers`` returns."""
 
-import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchere.errors import ConfigurationError
 from torchere.internals.optimizers import inner_schedulers, mark_as_watched_by_schedulers
+from torchere.optimization.managed import unwrapped
 
 _FORMS = (
     "Return an optimizer, a list of them, two lists (optimizers and schedulers), or "
@@ -26,19 +26,46 @@ class SchedulerConfig:
     reduce_on_plateau: bool = False
     monitor: str | None = None
     strict: bool = True
+    has_default_interval: bool = field(default=False, init=False, repr=False)
+    """Whether the user has left ``interval`` out, and so may not have thought of it."""
 
 
 def parse(returned: Any, automatic: bool) -> tuple[list[Optimizer], list[SchedulerConfig]]:
     optimizers, schedulers = _flatten(returned)
+    _check_optimizers(optimizers, automatic, "configure_optimizers returned", _FORMS)
+    configs = [_config(scheduler, automatic) for scheduler in schedulers]
+    for config in without_optimizer(configs, optimizers):
+        raise ConfigurationError(
+            f"The {type(config.scheduler).__name__} drives an optimizer that configure_optimizers does not return."
+        )
+    return optimizers, configs
+
+
+def parse_assigned(optimizers: Any, schedulers: Any, automatic: bool) -> tuple[list[Optimizer], list[SchedulerConfig]]:
+    """Read what users' code has left in ``trainer.optimizers`` and ``trainer.lr_scheduler_configs``."""
+    plain = [unwrapped(optimizer) for optimizer in _as_list(optimizers)]
+    _check_optimizers(plain, automatic, "trainer.optimizers holds", "Assign a list of optimizers.")
+    return plain, [_config(scheduler, automatic) for scheduler in _as_list(schedulers)]
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+
+
+def _check_optimizers(optimizers: list[Any], automatic: bool, source: str, forms: str) -> None:
     for optimizer in optimizers:
         if not hasattr(optimizer, "param_groups"):
-            raise ConfigurationError(
-                f"configure_optimizers gave a {type(optimizer).__name__} as an optimizer. {_FORMS}"
-            )
+            raise ConfigurationError(f"{source} a {type(optimizer).__name__} as an optimizer. {forms}")
     if automatic and len(optimizers) != 1:
-        fix = "Set self.automatic_optimization = False, and step them in training_step." if optimizers else _FORMS
-        raise ConfigurationError(f"configure_optimizers returned {len(optimizers)} optimizers. {fix}")
-    return optimizers, [_config(scheduler, optimizers, automatic) for scheduler in schedulers]
+        fix = "Set self.automatic_optimization = False, and step them in training_step." if optimizers else forms
+        raise ConfigurationError(f"{source} {len(optimizers)} optimizers. {fix}")
+
+
+def without_optimizer(configs: Sequence[SchedulerConfig], optimizers: Sequence[Optimizer]) -> list[SchedulerConfig]:
+    """Those whose scheduler drives none of these optimizers."""
+    known = {*map(id, optimizers)}
+    scheduled = (config for config in configs if hasattr(config.scheduler, "optimizer"))
+    return [config for config in scheduled if id(unwrapped(config.scheduler.optimizer)) not in known]
 
 
 def _flatten(returned: Any) -> tuple[list[Any], list[Any]]:
@@ -58,28 +85,32 @@ def _flatten(returned: Any) -> tuple[list[Any], list[Any]]:
         return [returned], []
     if len(returned) == 2 and isinstance(returned[0], (list, tuple)):
         optimizers, schedulers = returned
-        return list(optimizers), list(schedulers) if isinstance(schedulers, (list, tuple)) else [schedulers]
+        return list(optimizers), _as_list(schedulers)
     parts = [_flatten(item) for item in returned]
     return [o for optimizers, _ in parts for o in optimizers], [s for _, schedulers in parts for s in schedulers]
 
 
-def _config(given: Any, optimizers: list[Optimizer], automatic: bool) -> SchedulerConfig:
+def _from_settings(given: Any) -> SchedulerConfig:
     settings = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
-    known = [setting.name for setting in fields(SchedulerConfig)]
+    known = [setting.name for setting in fields(SchedulerConfig) if setting.init]
     if "scheduler" not in settings or settings.keys() - set(known):
         raise ConfigurationError(
             f'A scheduler\'s dict has the keys {list(settings)}. It needs "scheduler", '
             f"and may have: {', '.join(known[1:])}."
         )
     config = SchedulerConfig(**settings)
+    config.has_default_interval = "interval" not in settings
+    return config
+
+
+def _config(given: Any, automatic: bool) -> SchedulerConfig:
+    config = given if isinstance(given, SchedulerConfig) else _from_settings(given)
     config.reduce_on_plateau |= isinstance(config.scheduler, ReduceLROnPlateau)
     name = type(config.scheduler).__name__
     if config.interval not in ("step", "epoch") or config.frequency < 1:
         raise ConfigurationError(
             f'The {name} needs an "interval" of "step" or "epoch", and a "frequency" of 1 or more.'
         )
-    if not any(getattr(config.scheduler, "optimizer", optimizer) is optimizer for optimizer in optimizers):
-        raise ConfigurationError(f"The {name} drives an optimizer that configure_optimizers does not return.")
     if automatic and config.reduce_on_plateau and config.monitor is None:
         raise ConfigurationError(
             f'The {name} needs a value to watch. Return it as {{"scheduler": ..., "monitor": "val_loss"}}.'
@@ -98,9 +129,3 @@ def bind(configs: list[SchedulerConfig], built: list[Optimizer], final: list[Opt
         waiting.extend(inner_schedulers(scheduler))
         if id(getattr(scheduler, "optimizer", None)) in replacements:
             scheduler.optimizer = replacements[id(scheduler.optimizer)]
-
-
-def needs_closure(optimizer: Optimizer) -> bool:
-    """LBFGS shows it in the signature of ``step``. Any other optimizer can set ``requires_closure = True``."""
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return bool(getattr(optimizer, "requires_closure", closure is not None and closure.default is closure.empty))

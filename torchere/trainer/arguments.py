@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
 from torchere.callbacks.model_checkpoint import DefaultCheckpoint
 from torchere.configs import to_builtin
@@ -161,20 +160,6 @@ def _check_fit(trainer: Trainer, call: Call) -> None:
         raise ConfigurationError(
             "With automatic_optimization = False, the Trainer can neither clip nor accumulate gradients. Leave out "
             "gradient_clip_val and accumulate_grad_batches; call self.clip_gradients(), and step when you choose."
-        )
-
-
-def check_closure(accelerator: Accelerator, optimizer: Any) -> None:
-    name, precision, strategy = type(optimizer).__name__, accelerator.precision_plugin, accelerator.training_type_plugin
-    if precision.scales_loss:
-        raise ConfigurationError(
-            f"{name} evaluates a closure inside its step, which the loss scaling of precision={precision.precision!r} "
-            'cannot follow. Use precision="bf16-mixed" or "32-true".'
-        )
-    if not strategy.supports_closures:
-        raise ConfigurationError(
-            f"{name} works on all parameters at once, but strategy={strategy.strategy_name!r} shares them "
-            'out. Use strategy="ddp".'
         )
 
 

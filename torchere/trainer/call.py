@@ -22,6 +22,8 @@ class Call:
     gather_predictions: bool = True
     compiler: Compiler | None = None
     """How the user compiled the module, if they did."""
+    borrows_layers: bool = False
+    """Whether a run around this one uses the module, or layers of it. They must then stay where they are."""
 
     @property
     def fn(self) -> str:

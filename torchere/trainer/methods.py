@@ -12,6 +12,7 @@ from torchere.errors import ConfigurationError, LostContact, RankError, warn
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer.properties import TrainerProperties
+from torchere.trainer.state import TRAIN
 
 
 class TrainerMethods(TrainerProperties):
@@ -24,6 +25,8 @@ class TrainerMethods(TrainerProperties):
         self, filepath: Location, weights_only: bool | None = None, storage_options: Any = None
     ) -> None:
         run = self.run
+        if reason := run.why_it_cannot_save():
+            raise ConfigurationError(f"save_checkpoint was called {reason}")
         if run.guard.is_active and self.training:  # The ranks without a batch join in when the round is over.
             run.guard.deferred_saves.append((filepath, weights_only, storage_options))
             return
@@ -78,7 +81,11 @@ class TrainerMethods(TrainerProperties):
 
     def validation_follows(self) -> bool:
         """Whether validation comes between the round that has just ended and the next."""
-        return self.run.loop is not None and self.run.loop.validation.follows_this_round()
+        return (
+            self.run.loop is not None
+            and bool(self.run.loaders[TRAIN])
+            and self.run.loop.validation.follows_this_round()
+        )
 
     def say(self, message: str | None) -> None:
         """Tell the user, on rank 0."""

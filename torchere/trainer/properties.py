@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
@@ -14,11 +15,13 @@ from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError
 from torchere.loggers import Logger
 from torchere.module import Module
+from torchere.optimization.optimizers import SchedulerConfig
 from torchere.plugins import PrecisionPlugin
 from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.logging.metrics import Metrics, as_tensors
 from torchere.trainer.loops.optimization import Optimization
+from torchere.trainer.optimizer_lists import OptimizerLists
 from torchere.trainer.run import Run
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
 
@@ -42,6 +45,7 @@ class TrainerProperties:
     quiet: bool
     val_check_interval: float
     _run: Run | None
+    _optimizer_lists: OptimizerLists
 
     # Devices and ranks
 
@@ -128,6 +132,24 @@ class TrainerProperties:
         )
 
     @property
+    def optimizers(self) -> list[Optimizer]:
+        optimizers: list[Optimizer] = self._optimizer_lists.holder.optimizers
+        return optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        self._optimizer_lists.holder.optimizers = optimizers
+
+    @property
+    def lr_scheduler_configs(self) -> list[SchedulerConfig]:
+        configs: list[SchedulerConfig] = self._optimizer_lists.holder.lr_scheduler_configs
+        return configs
+
+    @lr_scheduler_configs.setter
+    def lr_scheduler_configs(self, configs: list[SchedulerConfig]) -> None:
+        self._optimizer_lists.holder.lr_scheduler_configs = configs
+
+    @property
     def updates(self) -> Optimization:
         if self.run.loop is None:
             raise ConfigurationError("There are optimizers only during fit, once configure_optimizers has returned.")
@@ -199,7 +221,7 @@ class TrainerProperties:
 
     @property
     def log_dir(self) -> str:
-        return (self.logger and self.logger.log_dir) or self.default_root_dir
+        return (self.logger and (self.logger.log_dir or self.logger.save_dir)) or self.default_root_dir
 
     @property
     def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
@@ -271,6 +293,7 @@ class TrainerProperties:
     @property
     def estimated_stepping_batches(self: Trainer) -> float:  # type: ignore[misc]
         """How many updates ``fit`` will make, for a scheduler that needs to know."""
+        self.run.has_sized_a_schedule |= self.run.is_configuring_optimizers
         rounds: float | None = None
         if self.run.loaders[TRAIN]:
             rounds = self.run.loaders.train.full_length

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
 
+from torchere.callbacks import Callback
 from torchere.distributed import metric_sync
 from torchere.errors import Preempted, RankError
+from torchere.loggers.writing import save_if_users
 from torchere.metric_objects import drop_graphs
 from torchere.optimization import optimizers
+from torchere.optimization.closures import check_closure, needs_closure
 from torchere.trainer import arguments
 from torchere.trainer.call import Call
 from torchere.trainer.checkpointing import restoring
@@ -35,16 +38,18 @@ from torchere.trainer.loops.predict import predict
 from torchere.trainer.loops.steps import Steps
 from torchere.trainer.loops.stopping import Stopping
 from torchere.trainer.loops.uneven import UnevenGuard
+from torchere.trainer.optimizer_lists import OptimizerLists
 from torchere.trainer.preparation import align_random_state, modules_of, prepare
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE
+from torchere.unsupported import refuse_hooks
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
 
 
 class Run:
-    def __init__(self, trainer: Trainer, call: Call) -> None:
-        self.trainer, self.call = trainer, call
+    def __init__(self, trainer: Trainer, call: Call, optimizer_lists: OptimizerLists) -> None:
+        self.trainer, self.call, self._optimizer_lists = trainer, call, optimizer_lists
         self.module, self.datamodule = call.module, call.sources.datamodule
         options = trainer.compile_options
         compiler = call.compiler or (None if options is None else partial(torch.compile, **options))
@@ -54,8 +59,13 @@ class Run:
         self.guard = UnevenGuard(trainer.strategy)
         self.preemption = Preemption(trainer)
         self.writer = CheckpointWriter(trainer, self.hooks.save_checkpoint)
-        self.evaluation = EvaluationLoop(trainer, self.hooks, self.loaders, self.steps, self.guard)
+        self.evaluation = EvaluationLoop(trainer, self.hooks, self.loaders, self.steps, self.guard, call.borrows_layers)
         self.loop: FitLoop | None = None
+        self._is_set_up = self.is_configuring_optimizers = False
+        self.has_sized_a_schedule = False
+        """Whether ``configure_optimizers`` has asked for ``estimated_stepping_batches``."""
+        self._set_up_callbacks: list[Callback] | None = None
+        """Those that have had their ``setup``, from the moment that all of the first ones have."""
 
     @contextmanager
     def running(self) -> Iterator[Callable[[], Any]]:
@@ -70,29 +80,55 @@ class Run:
             cleanup.callback(self.loaders.close)
             try:
                 self._prepare(cleanup)
-                with self._fitting() if self.call.stage == TRAIN else self._evaluating() as loop:
+                with self._fitting(cleanup) if self.call.stage == TRAIN else self._evaluating() as loop:
                     yield loop
                 align_random_state(trainer.accelerator)
             except BaseException as error:
                 self._on_exception(error)
                 raise
-        if self.call.stage == TRAIN:
-            self.hooks.fit_end()
-        if self.datamodule is not None:
-            self.datamodule.teardown(self.call.fn)
-        self.hooks.teardown(self.call.fn)
+        try:
+            if self.call.stage == TRAIN:
+                self.hooks.fit_end()
+            if self.datamodule is not None:
+                self.datamodule.teardown(self.call.fn)
+            self.hooks.teardown(self.call.fn)
+        except BaseException as error:
+            self._on_exception(error)
+            raise
         self._finalize_loggers("success")
         trainer.profiler.describe(prints=trainer.speaks)
         trainer.state.status = "finished"
 
+    def why_it_cannot_save(self) -> str | None:
+        if self.writer.is_collecting:
+            return "from within save_checkpoint, which would never end. Add to the checkpoint that the hook is given."
+        if self.trainer.state.status == "running" and not self._is_set_up:
+            return "before the model was set up and restored. Call it in on_fit_start or a later hook."
+        return None
+
     # Setting up
 
     def _prepare(self, cleanup: ExitStack) -> None:
-        prepare(self.trainer, self.call.fn, self.hooks.setup)
+        prepare(self.trainer, self.call.fn, self._call_setup_hooks)
         for held in modules_of(self.trainer.callbacks):
             metric_sync.install(held, self.trainer.strategy.gather_data_parallel)
             cleanup.callback(metric_sync.remove, held)
         self.writer.identity = identity(self.module, self.datamodule)
+
+    def _call_setup_hooks(self, fn: str) -> None:
+        self.hooks.setup(fn)
+        self._set_up_callbacks = list(self.trainer.callbacks)
+
+    def follow_callbacks(self) -> None:
+        """``trainer.callbacks`` has changed. A newcomer gets its ``setup`` at once, and all hooks from now on."""
+        callbacks, known = self.trainer.callbacks, self._set_up_callbacks
+        for callback in arguments.in_order(callbacks):
+            refuse_hooks(callback)
+        self.hooks.refresh()
+        for callback in list(callbacks):
+            if known is not None and not any(callback is other for other in known):
+                known.append(callback)
+                callback.setup(self.trainer, self.module, self.call.fn)
 
     @contextmanager
     def _evaluating(self) -> Iterator[Callable[[], Any]]:
@@ -103,6 +139,7 @@ class Run:
         if checkpoint:
             restoring.restore_weights(trainer, checkpoint)
         del checkpoint
+        self._is_set_up = True
         self._log_hyperparameters()
         self.loaders.open(call.stage)
         if not self.loaders[call.stage]:
@@ -113,14 +150,18 @@ class Run:
             yield partial(self.evaluation.run, call.stage)
 
     @contextmanager
-    def _fitting(self) -> Iterator[Callable[[], None]]:
-        trainer, loop = self.trainer, self._build_fit_loop()
+    def _fitting(self, cleanup: ExitStack) -> Iterator[Callable[[], None]]:
+        trainer, loop = self.trainer, self._build_fit_loop(cleanup)
+        self._is_set_up = True
         trainer.infinite_from_the_start = non_finite_weights(self.module)
+        self.evaluation.modes.call_overrides_of_train()
         with loop.state.starting_fit():
             self.hooks.fit_start()
         self._log_hyperparameters()
         with (
             self.preemption.listening(),
+            # A hook of another Trainer's test may be the caller.
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
             torch.enable_grad(),
             torch.autograd.set_detect_anomaly(trainer.detect_anomaly or torch.is_anomaly_enabled()),
         ):
@@ -133,14 +174,15 @@ class Run:
                     self.evaluation.sanity_check()
             yield loop.run if self.loaders[TRAIN] else lambda: None
 
-    def _build_fit_loop(self) -> FitLoop:
+    def _build_fit_loop(self, cleanup: ExitStack) -> FitLoop:
         trainer, hooks = self.trainer, self.hooks
         checkpoint = find_checkpoint(trainer, self.call.ckpt_path, self.call.weights_only)
         restored_attributes = restoring.call_load_hook(self.module, checkpoint) if checkpoint else set()
         self._set_up_optimizers()
+        cleanup.enter_context(self._optimizer_lists.held_by(trainer.strategy))
         stopping = Stopping(trainer, self.preemption)
         kind = AutomaticOptimization if self.module.automatic_optimization else ManualOptimization
-        optimization = kind(trainer, hooks, self.steps, stopping, self.guard)
+        optimization = kind(trainer, self._optimizer_lists, hooks, self.steps, stopping, self.guard)
         self.loop = FitLoop(
             trainer, optimization, self.evaluation, LoopState(trainer, hooks, self.loaders, optimization)
         )
@@ -157,10 +199,12 @@ class Run:
         built: list[Optimizer] = []
 
         def build() -> list[Optimizer]:
+            self.is_configuring_optimizers = True
             returned = self.module.configure_optimizers()
+            self.is_configuring_optimizers = False
             built[:], trainer.lr_scheduler_configs = optimizers.parse(returned, self.module.automatic_optimization)
-            for optimizer in filter(optimizers.needs_closure, built):
-                arguments.check_closure(trainer.accelerator, optimizer)
+            for optimizer in filter(needs_closure, built):
+                check_closure(trainer.accelerator, optimizer)
             return list(built)
 
         trainer.optimizers = trainer.accelerator.setup(self.module, build)
@@ -175,6 +219,7 @@ class Run:
             hyperparameters.log_hyperparameters(owners, trainer.loggers)
         for logger in trainer.loggers:
             logger.log_graph(self.module)
+            save_if_users(logger)
         if self.call.stage == TRAIN:
             hyperparameters.warn_of_left_out(owners)
             hyperparameters.warn_of_large(owners)
@@ -204,4 +249,8 @@ class Run:
             self.loop.optimization.release_gradients()
         trainer.metrics.move_to_host()
         drop_graphs(self.module)
-        trainer.accelerator.teardown(trainer.optimizers)
+        if self.call.borrows_layers:
+            trainer.precision_plugin.teardown()
+            metric_sync.remove(self.module)
+        else:
+            trainer.accelerator.teardown(self.loop.optimization.optimizers if self.loop else trainer.optimizers)

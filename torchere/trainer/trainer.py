@@ -7,12 +7,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-from torch.optim import Optimizer
-
 from torchere.accelerators import Accelerator
 from torchere.accelerators.selection import Devices, select, with_amp_backend
-from torchere.callbacks import Callback
+from torchere.callbacks import Callback, reuse
 from torchere.callbacks.timer import Duration, Timer
 from torchere.console import print_table
 from torchere.data.fetcher import check_depth
@@ -20,21 +17,24 @@ from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, hide_if_uncaught
 from torchere.loggers import Logger
 from torchere.module import Module
-from torchere.optimization.optimizers import SchedulerConfig
 from torchere.optimization.update import check_clipping
 from torchere.plugins import PrecisionPlugin
 from torchere.plugins.io.base import Location
 from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
-from torchere.trainer import arguments, worker_result
+from torchere.trainer import arguments, assignments, worker_result
 from torchere.trainer.call import Call
 from torchere.trainer.logging.metrics import Metrics
 from torchere.trainer.loops import compiling
 from torchere.trainer.loops.predict import Predictions
 from torchere.trainer.methods import TrainerMethods
+from torchere.trainer.nesting import among_running, inside_other_runs
+from torchere.trainer.optimizer_lists import OptimizerLists
+from torchere.trainer.reuse import LatestFit
 from torchere.trainer.run import Run
 from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
+from torchere.trainer.watched_list import WatchedList
 from torchere.unsupported import refuse, refuse_trainer_arguments
 
 _DEFAULT_MAX_EPOCHS = 1000
@@ -42,6 +42,11 @@ _DEFAULT_MAX_EPOCHS = 1000
 
 class Trainer(TrainerMethods):
     """Runs a module's steps on an accelerator. docs/reference.md explains every argument."""
+
+    _is_called = False
+    """Whether one of the entry points is under way."""
+    _is_running = False
+    """Whether this process is also at work on it, as a rank."""
 
     def __init__(
         self,
@@ -164,15 +169,15 @@ class Trainer(TrainerMethods):
         self.progress = Progress()
         self.metrics = Metrics(self)
         self.predictions = Predictions()
-        self.optimizers: list[Optimizer] = []
-        self.lr_scheduler_configs: list[SchedulerConfig] = []
+        self._optimizer_lists = OptimizerLists()
         self.should_stop = False
         self.is_last_batch = self.batch_is_borrowed = False
         self.ckpt_path: str | None = None
         self.final_record: dict[str, Any] | None = None
         self.infinite_from_the_start: list[str] = []
         self._run = None
-        self._apply_global_settings()
+        self._latest_fit: LatestFit | None = None
+        assignments.apply_to_torch(self)
         self.say(choices)
 
     def _shorten_to(self, rounds: int) -> None:
@@ -183,13 +188,17 @@ class Trainer(TrainerMethods):
         self.max_epochs, self.num_sanity_val_steps, self.loggers = 1, 0, []
         self.val_check_interval, self.check_val_every_n_epoch = 1.0, 1
 
-    def _apply_global_settings(self) -> None:
-        if self.deterministic is not None:
-            torch.use_deterministic_algorithms(bool(self.deterministic), warn_only=self.deterministic == "warn")
-        if self.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        if self.benchmark is not None or self.deterministic:
-            torch.backends.cudnn.benchmark = bool(self.benchmark)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "callbacks" and value is not vars(self).get(name):
+            value = WatchedList(value, self._follow_callbacks)
+        if not self._is_running:
+            return super().__setattr__(name, value)
+        super().__setattr__(name, assignments.checked(self, name, value))
+        return assignments.apply(self, name)
+
+    def _follow_callbacks(self) -> None:
+        if self._is_running:
+            self.run.follow_callbacks()
 
     # Entry points
 
@@ -203,11 +212,17 @@ class Trainer(TrainerMethods):
         weights_only: bool | None = None,
     ) -> None:
         """Train. ``ckpt_path="last"`` resumes from the newest checkpoint, and starts afresh if there is none."""
+        self._refuse_call_within_call("fit")
         module, compiler = arguments.check_module(model)
         sources = Sources(module, datamodule, {TRAIN: train_dataloaders, VALIDATE: val_dataloaders})
         self.should_stop = False
         with self._launching(Call(TRAIN, module, sources, ckpt_path, weights_only, compiler=compiler)) as launch:
-            launch()
+            if self._latest_fit:
+                self._latest_fit.hand_over(self, module, may_resume=ckpt_path is not None)
+            try:
+                launch()
+            finally:
+                self._latest_fit = LatestFit(self, module)
 
     def validate(
         self,
@@ -262,6 +277,7 @@ class Trainer(TrainerMethods):
         ckpt_path: Any,
         weights_only: bool | None,
     ) -> Call:
+        self._refuse_call_within_call(stage.name)
         module, compiler = (
             (self.lightning_module, self.run.call.compiler) if model is None else arguments.check_module(model)
         )
@@ -272,6 +288,13 @@ class Trainer(TrainerMethods):
             datamodule = self.datamodule
         sources = Sources(module, datamodule, {stage: loaders})
         return Call(stage, module, sources, ckpt_path, weights_only, compiler=compiler)
+
+    def _refuse_call_within_call(self, fn: str) -> None:
+        if self._is_called:
+            raise ConfigurationError(
+                f"{fn} was called while this Trainer is running {self.state.fn}. Call it afterwards, or use a second "
+                "Trainer."
+            )
 
     def _score(self, call: Call, verbose: bool) -> list[dict[str, float]]:
         with self._launching(call) as launch:
@@ -285,41 +308,45 @@ class Trainer(TrainerMethods):
     @contextmanager
     def _launching(self, call: Call) -> Iterator[Callable[[], Any]]:
         """Check the call, and yield what runs it on all ranks. As a context, this stays out of users' tracebacks."""
-        if self.state.status == "running":
-            raise ConfigurationError(f"{call.fn} was called while this Trainer is running. Use a second Trainer.")
         own = call.module.configure_callbacks()
         if own := [own] if isinstance(own, Callback) else list(own or ()):
             kept = [c for c in self.callbacks if not any(isinstance(new, type(c)) for new in own)]
             self.callbacks = arguments.in_order(kept + own)
         arguments.check_call(self, call)
-        self._attach(call)
+        self._is_called = True
         try:
-            yield partial(
-                self.strategy.launch,
-                partial(self._work, call),
-                partial(worker_result.report, self, call),
-                partial(worker_result.receive, self, call),
-            )
+            with inside_other_runs(self, call), reuse.serving(self, call.module, call.fn, call.ckpt_path):
+                self._attach(call)
+                yield partial(
+                    self.strategy.launch,
+                    partial(self._work, call),
+                    partial(worker_result.report, self, call),
+                    partial(worker_result.receive, self, call),
+                )
         except KeyboardInterrupt as interrupt:
             self.say("Interrupted.")
             hide_if_uncaught(interrupt)
             raise
+        finally:
+            self._is_called = False
 
     def _attach(self, call: Call) -> None:
         self.state.fn = call.fn
         call.module.trainer = self
         if call.sources.datamodule is not None:
             call.sources.datamodule.trainer = self
-        self._run = Run(self, call)
+        self._run = Run(self, call, self._optimizer_lists)
 
     def _work(self, call: Call) -> Any:
         """What each rank does."""
-        self._apply_global_settings()
+        assignments.apply_to_torch(self)
         self._attach(call)
+        self._is_called = self._is_running = True
         try:
-            with self.run.running() as loop:
+            with among_running(self), self.run.running() as loop:
                 return loop()
         finally:
+            self._is_running = False
             if self.run.loop is not None:
                 self.final_record = self.run.loop.state.final
                 # Another fit begins at the start of an epoch: the next one, unless this one failed.
@@ -328,4 +355,8 @@ class Trainer(TrainerMethods):
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned rank needs the settings and the counters, and nothing of an earlier run."""
-        return vars(self) | {"_run": None, "optimizers": [], "lr_scheduler_configs": []}
+        left_behind = {"_run": None, "_latest_fit": None, "_optimizer_lists": OptimizerLists()}
+        return vars(self) | left_behind | {"_is_called": False, "_is_running": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, callbacks=WatchedList(state["callbacks"], self._follow_callbacks))

@@ -158,7 +158,8 @@ def test_a_window_without_weight_makes_no_update():
         def training_step(self, batch, batch_idx):
             return None if batch_idx % 2 else {"loss": self.loss(batch), "loss_weight": 0}
 
-    trainer(accumulate_grad_batches=2).fit(model := Skipping(), loader())
+    with pytest.warns(UserWarning, match="nothing was trained"):
+        trainer(accumulate_grad_batches=2).fit(model := Skipping(), loader())
     assert_same_weights(model.net, network())
 
 

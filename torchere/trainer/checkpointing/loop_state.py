@@ -17,6 +17,7 @@ from torchere.seed import branch_off
 from torchere.trainer.checkpointing.collected_outputs import CollectedOutputs
 from torchere.trainer.checkpointing.parameter_groups import added_groups
 from torchere.trainer.checkpointing.repeated_hooks import BeforeEarlyEnd
+from torchere.trainer.checkpointing.replaced_optimizers import layout_of
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.loaders import Loaders
 from torchere.trainer.snapshots.module_state import Flags
@@ -35,6 +36,8 @@ class Accumulation(Protocol):
 
     def unapplied_gradients(self) -> dict[str, Tensor]: ...
 
+    def follow_optimizers(self) -> None: ...
+
 
 class LoopState:
     """The loop reports to this as it goes, and ``state_dict`` turns that into a checkpoint's ``"loops"``.
@@ -48,6 +51,7 @@ class LoopState:
         self._random = RandomState(trainer.accelerator, loaders)
         self._flags = Flags(self._module)
         self._collected = CollectedOutputs(self._module, warns=trainer.is_global_zero)
+        self._configured = self._optimizers_and_schedulers()
         self._group_counts = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
         self._random_at_epoch_start: dict[str, Any] = {}
         self._random_at_reload: dict[str, Any] | None = None
@@ -159,8 +163,19 @@ class LoopState:
             state = self.final
         else:
             state = self._state_of_ranks() | self._state_of_strategy()
-        added = added_groups(self._module, self._trainer.optimizers, self._group_counts)
-        return state | ({"added_groups": added} if any(added) else {})
+        return state if "waiting_optimizers" in state else state | self._state_of_optimizers()
+
+    def _optimizers_and_schedulers(self) -> list[Any]:
+        return [*self._trainer.optimizers, *(config.scheduler for config in self._trainer.lr_scheduler_configs)]
+
+    def _state_of_optimizers(self) -> dict[str, Any]:
+        """How they differ from those that ``configure_optimizers`` builds."""
+        trainer = self._trainer
+        self._accumulation.follow_optimizers()
+        if self._optimizers_and_schedulers() != self._configured:
+            return {"replaced_optimizers": layout_of(self._module, trainer.optimizers, trainer.lr_scheduler_configs)}
+        added = added_groups(self._module, trainer.optimizers, self._group_counts)
+        return {"added_groups": added} if any(added) else {}
 
     def _state_of_strategy(self) -> dict[str, Any]:
         mine = StrategyState(self._strategy).state_dict()

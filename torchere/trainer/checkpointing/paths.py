@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchere.callbacks import ModelCheckpoint
+from torchere.callbacks.checkpoint_folders import folders_to_search
 from torchere.checkpoint_format import check_format
 from torchere.errors import CheckpointError
 from torchere.plugins.io import mapped
@@ -29,7 +30,7 @@ def find_checkpoint(trainer: Trainer, wanted: Location | None, weights_only: boo
         wanted = trainer.checkpoint_callback.best_model_path
     if wanted not in ("last", "best"):
         return load(os.fspath(wanted))
-    folders = _folders(trainer)
+    folders = folders_to_search(trainer)
     extensions = (".ckpt", *(callback.FILE_EXTENSION for callback in trainer.checkpoint_callbacks))
     paths = trainer.strategy.broadcast(_newest_first(folders, extensions) if trainer.is_global_zero else [])
     for path in paths:
@@ -62,12 +63,6 @@ def _load(trainer: Trainer, weights_only: bool | None, path: str, check: bool = 
         check_resumable(checkpoint, path)
     trainer.ckpt_path = path
     return checkpoint
-
-
-def _folders(trainer: Trainer) -> list[str]:
-    of_all_versions = (trainer.logger and trainer.logger.root_dir) or os.path.join(trainer.log_dir, "checkpoints")
-    folders = [callback.given_dirpath or of_all_versions for callback in trainer.checkpoint_callbacks]
-    return list(dict.fromkeys(folders or [of_all_versions]))
 
 
 def _newest_first(folders: list[str], extensions: tuple[str, ...]) -> list[str]:

@@ -15,7 +15,7 @@ from torchere.plugins.io import mapped
 from torchere.plugins.io.base import Location
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.checkpointing import lightning, migrations
-from torchere.trainer.checkpointing.parameter_groups import add_missing_groups
+from torchere.trainer.checkpointing.parameter_groups import AddedGroups, add_missing_groups
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.snapshots.training_state import CallbackStates, DataModuleState
 
@@ -51,7 +51,11 @@ def restore_weights(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 def restore_training(trainer: Trainer, hooks: Hooks, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Restore optimizers, plugins and callbacks. Returns the fit loop's state, in the current format."""
     precision = trainer.precision_plugin
-    _restore_optimizers(trainer, checkpoint)
+    if "replaced_optimizers" in checkpoint["loops"]:
+        waiting = {key: checkpoint[key] for key in ("optimizer_states", "lr_schedulers")}
+        checkpoint["loops"].setdefault("waiting_optimizers", waiting)
+    else:
+        restore_optimizers(trainer, checkpoint, checkpoint["loops"].get("added_groups"))
     _restore_strategy(trainer.strategy, checkpoint["loops"].get("strategy", {}), trainer.say)
     if (key := type(precision).__qualname__) in checkpoint:
         precision.load_state_dict(checkpoint[key])
@@ -73,9 +77,9 @@ def _restore_strategy(strategy: TrainingTypePlugin, saved: dict[str, list[Any]],
             say(f"This run's {type(strategy).__qualname__} leaves out the state of {name} that the checkpoint holds.")
 
 
-def _restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+def restore_optimizers(trainer: Trainer, checkpoint: dict[str, Any], added: AddedGroups | None) -> None:
     optimizer_states = mapped.entry_for(trainer.strategy.load_optimizer_state, checkpoint, "optimizer_states")
-    added = checkpoint["loops"].get("added_groups") or [[]] * len(trainer.optimizers)
+    added = added or [[]] * len(trainer.optimizers)
     for optimizer, state, names in zip(trainer.optimizers, optimizer_states, added, strict=False):
         add_missing_groups(trainer.lightning_module, optimizer, names, total=len(state.get("param_groups", ())))
         if (saved := len(state.get("param_groups", ()))) > (own := len(optimizer.param_groups)):

@@ -13,6 +13,8 @@ from torchere.trainer.checkpointing.due_hooks import call_due_hooks, load_due_ho
 from torchere.trainer.checkpointing.loop_state import LoopState
 from torchere.trainer.checkpointing.parameter_groups import adding_no_group_twice
 from torchere.trainer.checkpointing.repeated_hooks import repeat_epoch_start, undo
+from torchere.trainer.checkpointing.replaced_optimizers import put_in_place
+from torchere.trainer.checkpointing.restoring import restore_optimizers
 from torchere.trainer.logging.accumulators import merge
 from torchere.trainer.snapshots import Snapshot
 from torchere.trainer.snapshots.random_state import RandomState
@@ -52,10 +54,32 @@ class ResumedLoopState(LoopState):
         # An epoch that was cut short has had its end hooks. Lightning does not say, and keeps no random state.
         has_ended = ("schedule" in state and "unfinished_end" not in state) or "random" not in self._mine
         progress.awaits_end_hooks = progress.phase == Phase.BATCHES and progress.rounds > 0 and not has_ended
+        if "waiting_optimizers" in state:
+            settings = {key: state[key] for key in state.keys() & {"group_counts", "schedule"}}
+            self._waiting = {"waiting_optimizers": settings | state["waiting_optimizers"]}
+            self._waiting["replaced_optimizers"] = state["replaced_optimizers"]
+        else:
+            self._waiting = {}
+            self._load_settings(state)
+
+    def _load_settings(self, state: dict[str, Any]) -> None:
+        """Those that the optimizers had before the end hooks of an epoch that was cut short."""
+        trainer = self._trainer
         for optimizer, count in zip(trainer.optimizers, state.get("group_counts", ()), strict=False):
             del optimizer.param_groups[count:]  # The hook that added them as the epoch was cut short will run again.
         if "schedule" in state:
             OptimizerSettings(trainer.optimizers, trainer.lr_scheduler_configs).load_state_dict(state["schedule"])
+
+    def _load_replaced_optimizers(self) -> None:
+        if not self._waiting:
+            return
+        layout, states = self._waiting["replaced_optimizers"], self._waiting["waiting_optimizers"]
+        self._accumulation.follow_optimizers()
+        put_in_place(self._trainer, layout)
+        self._accumulation.follow_optimizers()
+        restore_optimizers(self._trainer, states, layout["groups"])
+        self._load_settings(states)
+        self._waiting = {}
 
     @property
     def _is_new_rank(self) -> bool:
@@ -103,6 +127,7 @@ class ResumedLoopState(LoopState):
             self._load_random_state(self._mine.get("at_epoch_start", self._mine["random"]), TRAIN, VALIDATE)
             self._has_own_random_stream = not self._is_new_rank and self._mine.get("has_own_random_stream", True)
         if self._progress.phase == Phase.START:
+            self._load_replaced_optimizers()
             self._load_flags_and_metrics()
             self._ranks = []
             self._prepare_loader(objects)
@@ -163,6 +188,7 @@ class ResumedLoopState(LoopState):
         if progress.phase <= Phase.VALIDATION:
             loader.set_epoch(progress.epoch)
             self._repeat_epoch_start()
+        self._load_replaced_optimizers()
         self._load_flags_and_metrics()
         self._ranks = []
         trainer.say(resume_warnings.what_is_uncalled(load_due_hooks(self._hooks, self._due)))
@@ -187,8 +213,12 @@ class ResumedLoopState(LoopState):
         called = [
             listener for key, listener in self._hooks.of[TRAIN].epoch_start.listeners.items() if key not in not_yet
         ]
-        with adding_no_group_twice(self._trainer.optimizers):
-            repeat_epoch_start(self._trainer, called, self._restored_attributes)
+        trainer = self._trainer
+        restored = list(trainer.optimizers), list(trainer.lr_scheduler_configs)
+        with adding_no_group_twice(trainer.optimizers):
+            repeat_epoch_start(trainer, called, self._restored_attributes)
+        if not self._waiting:  # The saved run had replaced none of them.
+            trainer.optimizers, trainer.lr_scheduler_configs = restored
         self.note_epoch_start()
 
     def _call_due_hooks(self) -> None:
@@ -210,7 +240,8 @@ class ResumedLoopState(LoopState):
     def _state_of_ranks(self) -> dict[str, Any]:
         if not self._ranks:
             return super()._state_of_ranks()
-        return {"progress": self._counters(0), "due_hooks": self._due, "ranks": self._ranks} | self._deferred
+        waiting = self._deferred | self._waiting
+        return {"progress": self._counters(0), "due_hooks": self._due, "ranks": self._ranks} | waiting
 
     def _random_to_go_on_with(self) -> dict[str, Any]:
         return self._random_on_arrival or super()._random_to_go_on_with()

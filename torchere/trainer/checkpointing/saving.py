@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from torchere.checkpoint_format import HEADER, with_plain_keys
+from torchere.configs import to_builtin
 from torchere.errors import CheckpointError
 from torchere.hyperparameters import checkpoint_entries
 from torchere.plugins.io.base import Location
@@ -27,6 +28,8 @@ class CheckpointWriter:
         self._trainer, self._on_save = trainer, on_save
         self.identity: dict[str, Any] = {}
         """The hyperparameters before training could change them."""
+        self.is_collecting = False
+        """Whether the ``on_save_checkpoint`` hooks are under way."""
 
     def collect(self, weights_only: bool) -> dict[str, Any]:
         """All ranks call this together."""
@@ -46,8 +49,13 @@ class CheckpointWriter:
             checkpoint |= checkpoint_entries(datamodule, "datamodule_")
             if state := datamodule.state_dict():
                 checkpoint[type(datamodule).__qualname__] = state
-        self._on_save(checkpoint)
-        return checkpoint
+        self.is_collecting = True
+        try:
+            self._on_save(checkpoint)
+        finally:
+            self.is_collecting = False
+        without_configs: dict[str, Any] = to_builtin(checkpoint)  # They would not load with weights_only.
+        return without_configs
 
     def _training_state(self, loops: dict[str, Any]) -> dict[str, Any]:
         trainer = self._trainer

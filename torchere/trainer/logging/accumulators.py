@@ -39,6 +39,12 @@ def combine(reduction: str, values: Iterable[Any], weights: Iterable[float]) -> 
     return getattr(torch.stack(_on_one_device(values)), reduction)()
 
 
+def as_tensor(value: float, is_double: bool = False) -> Tensor:
+    """In float32, unless that would round a count, such as that of the tokens seen."""
+    is_large_count = abs(value) > 2**24 and value % 1 == 0
+    return torch.tensor(value, dtype=torch.float64 if is_double or is_large_count else torch.float32)
+
+
 def _on_one_device(values: list[Any]) -> list[Tensor]:
     """Numbers and scalar tensors as tensors beside each other. Those from the host are filled in, without a wait."""
     like = next((value for value in values if isinstance(value, Tensor) and not value.is_cpu), None)
@@ -119,7 +125,7 @@ class Total:
 
     def result(self) -> Tensor:
         value = math.nan if self.value is None else self.value / self.weight if self.reduction == "mean" else self.value
-        return torch.tensor(value, dtype=torch.float64 if self.is_double else torch.float32)
+        return as_tensor(value, self.is_double)
 
 
 def merge(of_ranks: Iterable[dict[str, dict[str, Any]]]) -> dict[str, Total]:

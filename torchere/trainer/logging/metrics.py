@@ -15,10 +15,11 @@ from torch import Tensor
 from torchere.batches.nesting import map_tensors, tensors_in
 from torchere.batches.splitting import Share, current_share
 from torchere.devices import has_streams
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, warn
 from torchere.internals.torchmetrics import forget_computed_value, last_forward_value
+from torchere.loggers.writing import write_metrics
 from torchere.metric_objects import SharedMetric, is_metric
-from torchere.trainer.logging.accumulators import Total, combine, merge, reduction_name
+from torchere.trainer.logging.accumulators import Total, as_tensor, combine, merge, reduction_name
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -47,6 +48,8 @@ class _Epoch:
 
     training: bool
     writes: bool
+    is_idle: bool = False
+    """Whether the pass is over, and this rank had no batch in it."""
     routes: dict[Any, _Route] = field(default_factory=dict)
     totals: dict[str, Total] = field(default_factory=dict)
     results: dict[str, tuple[Total, Tensor]] = field(default_factory=dict)
@@ -66,6 +69,7 @@ class Metrics:
         self.batch: tuple[Any, int | None, int | None] | None = None
         """The batch under way, its number of samples, and its loader's index if there are several."""
         self.row: Row = {}
+        self._shared_metrics: set[str | None] = set()
         self.from_replicas: list[tuple[Share, str, Any, Options, int | None, bool]] = []
 
     @contextmanager
@@ -116,6 +120,8 @@ class Metrics:
             key, self._route(name, metric, value, options, add_index)
         )
         weight = 1 if batch is None and batch_size is None else batch[1] if batch_size is None else float(batch_size)
+        if batch is None and epoch.is_idle and route.total and not route.total.rank_zero_only:
+            weight = weight if route.total.reduction == "sum" else 0  # Its mean of nothing must not count.
         if weight is None:
             weight = _guess_batch_size(batch[0]) if route.total or route.sync else 1
         if route.step_name and value is not None:
@@ -148,9 +154,26 @@ class Metrics:
             total = self.epoch.totals.setdefault(epoch_name, new)
             if (total.reduction, total.metric_path) != (reduction, path):
                 raise ConfigurationError(f"{name!r} is logged twice in an epoch, in different ways. Use two names.")
+            if path is not None and total is new:
+                self._warn_if_shared(total, index)
             total.loaders += [index] if index is not None and index not in total.loaders else []
         sync = reduction if sync_dist and not rank_zero_only else None
         return _Route(name + suffix, step_name if on_step else None, total, prog_bar, logger, sync)
+
+    def _warn_if_shared(self, total: Total, index: int | None) -> None:
+        """A metric object has one state, which would pool the batches of both its uses."""
+        epoch, training = self.epoch, self.training_epoch
+        assert epoch is not None
+        others = [other for other in epoch.totals.values() if index is not None and {*other.loaders} - {index}]
+        others += training.totals.values() if training and not epoch.training else ()
+        for other in others:
+            if other.metric_path == total.metric_path and total.metric_path not in self._shared_metrics:
+                self._shared_metrics.add(total.metric_path)
+                if self._trainer.is_global_zero:
+                    warn(
+                        f"The metric self.{total.metric_path} is logged as {other.name!r} and as {total.name!r}, so "
+                        "each value mixes in the other's batches. Give each stage and loader its own, with clone()."
+                    )
 
     def _path_of(self, name: str, metric: Any) -> str:
         for path, candidate in self._trainer.lightning_module.named_modules():
@@ -160,6 +183,10 @@ class Metrics:
             f"The metric logged as {name!r} is no attribute of the module, so other ranks and checkpoints cannot "
             "find it. Assign it in __init__, inside an nn.ModuleDict or nn.ModuleList if there are several."
         )
+
+    def samples_in_batch(self) -> int | None:
+        """None between batches."""
+        return self.batch and (_guess_batch_size(self.batch[0]) if self.batch[1] is None else self.batch[1])
 
     def join_replicas(self) -> None:
         """Record what the replicas logged as one device would have logged it for the whole batch."""
@@ -239,8 +266,7 @@ class Metrics:
         if values and trainer.is_global_zero and self.epoch and self.epoch.writes:
             plain = {name: float(value) for name, value in values.items()}
             step = int(plain.pop("step", step))
-            for logger in trainer.loggers:
-                logger.log_metrics({"epoch": trainer.current_epoch} | plain, step)
+            write_metrics(trainer.loggers, {"epoch": trainer.current_epoch} | plain, step)
 
     def agreed(self, name: str) -> tuple[float | None, list[str]]:
         """The mean of a value over the ranks that have it, and the names that there are to choose from."""
@@ -295,9 +321,7 @@ class Metrics:
 
 def as_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
     """Python numbers become tensors only when someone looks."""
-    values.update(
-        {name: torch.tensor(float(v), dtype=torch.float32) for name, v in values.items() if not isinstance(v, Tensor)}
-    )
+    values.update({name: as_tensor(float(v)) for name, v in values.items() if not isinstance(v, Tensor)})
     return values
 
 

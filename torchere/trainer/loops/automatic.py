@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from torchere.batches.step_output import loss_weight, training_loss
@@ -14,38 +16,45 @@ from torchere.data.distributed_loader import NO_BATCH
 from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module
-from torchere.optimization.optimizers import needs_closure
+from torchere.optimization.closures import check_closure, needs_closure
+from torchere.optimization.optimizers import SchedulerConfig
+from torchere.optimization.tensor_watch import TensorWatch
 from torchere.strategies import TrainingTypePlugin
-from torchere.trainer.hook_table import Hooks
 from torchere.trainer.loops.optimization import Optimization
-from torchere.trainer.loops.steps import Steps
-from torchere.trainer.loops.stopping import Stopping
-from torchere.trainer.loops.uneven import UnevenGuard, UnevenRound, dummy_hook, dummy_step
+from torchere.trainer.loops.uneven import UnevenRound, dummy_hook, dummy_step
 
 if TYPE_CHECKING:
-    from torchere.trainer.trainer import Trainer
+    pass
+
+_INTERVAL = attrgetter("interval")
 
 
 class AutomaticOptimization(Optimization):
-    def __init__(self, trainer: Trainer, hooks: Hooks, steps: Steps, stopping: Stopping, guard: UnevenGuard) -> None:
-        super().__init__(trainer, hooks, steps, stopping, guard)
-        (self.optimizer,) = trainer.optimizers
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        trainer = self.trainer
         has_own_zero_grad = overrides(self.module, "optimizer_zero_grad", Module)
         self._zero_grad = self._call_users_zero_grad if has_own_zero_grad else self.update.zero_grad
         self._has_own_clipping = overrides(self.module, "configure_gradient_clipping", Module)
         self._has_own_step = overrides(self.module, "optimizer_step", Module)
         self._all_must_step = self.strategy.needs_every_rank_to_step
-        self._needs_closure = needs_closure(self.optimizer)
         self._keeps_loss = self._has_own_step or trainer.progress_bar_callback is not None
         self._index = 0
         self._accumulate = 1
         self._stepped: bool | Tensor = False
-        # Only for an optimizer that needs a closure: this update's batches, and the sum of weight * loss over them.
+        # Only where a closure may run them again: this update's batches, and the sum of weight * loss over them.
         self._batches: list[tuple[Any, int, int | None]] = []
         self._weighted_loss = 0.0
 
+    def use(self, optimizers: list[Optimizer], configs: list[SchedulerConfig]) -> None:
+        super().use(optimizers, configs)
+        (self.optimizer,) = optimizers
+        self._needs_closure = needs_closure(self.optimizer)
+
     def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_final: bool) -> Any:
         self._index = index
+        if self.lists.holder.optimizers != self.optimizers:
+            self.follow_optimizers()
         if not self.pending:
             self._accumulate = self.trainer.accumulate_grad_batches
         dummy = uneven.batch if uneven and self._all_must_step else NO_BATCH  # All ranks take part in sending it.
@@ -58,10 +67,12 @@ class AutomaticOptimization(Optimization):
             loss = training_loss(output)
         samples = 1 if size is None else size
         weight = 0 if loss is None else samples if output is loss else loss_weight(output, samples)
-        if not weight and self._all_must_step:
+        if self.has_other_ranks and loss is not None and loss.is_leaf and not isinstance(loss, Parameter):
+            loss = None  # A constant, such as a zero for a batch without labels. It has no gradients to send.
+        if (not weight or loss is None) and self._all_must_step:
             loss = self._loss_for_other_ranks(batch, loss, dummy)
         self._backward(loss, weight, is_final)
-        if self._needs_closure:
+        if self._needs_closure or self._has_own_step:
             self._batches.append((batch, index, size))
         if not weight and not self.pending and (uneven or batch is not NO_BATCH):
             self._after_others_backward()
@@ -96,11 +107,12 @@ class AutomaticOptimization(Optimization):
         update, progress = self.update, self.trainer.progress
         self.stop_requests = update.votes
         if update.weights.total > 0:
+            self.has_had_a_loss = True
             update.finish_gradients(self.optimizer)
             if self._has_own_clipping or self.trainer.gradient_clip_val:
                 self._clip()
             if self._has_own_step:
-                self.module.optimizer_step(progress.epoch, self._index, self.managed[0], self._closure())
+                self._call_users_step()
             else:
                 self._stepped = update.step(self.optimizer, self._closure() if self._needs_closure else None)
             if self.precision.scales_loss:
@@ -109,13 +121,15 @@ class AutomaticOptimization(Optimization):
         self._batches = []
         progress.updates += 1
         progress.global_step += 1
+        if self.lists.holder.lr_scheduler_configs != self.configs:
+            self.follow_optimizers()
         # Reading _stepped may wait for the device, so it is read only where a scheduler depends on it.
-        if self.schedulers.any_per_step:
+        if self.configs and "step" in map(_INTERVAL, self.configs):
             if self._stepped:
                 progress.stepped_in_epoch = True
                 self.schedulers.step("step", progress.global_step)
         elif not progress.stepped_in_epoch:
-            progress.stepped_in_epoch = not self.trainer.lr_scheduler_configs or bool(self._stepped)
+            progress.stepped_in_epoch = not self.configs or bool(self._stepped)
         self._stepped = False
 
     def _clip(self) -> None:
@@ -160,23 +174,34 @@ class AutomaticOptimization(Optimization):
     def step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> None:
         self._stepped |= self.update.step(optimizer, closure, **kwargs)
 
+    def _call_users_step(self) -> None:
+        watch = TensorWatch(self.optimizer)
+        self.module.optimizer_step(self.trainer.current_epoch, self._index, self.managed[0], self._closure())
+        if self._stepped is False and watch.weights_have_changed:  # By a method other than step, as SAM has.
+            self._stepped = True
+
     def _closure(self) -> Callable[[], Tensor | None]:
-        """The first call returns the loss already computed. Later calls run forward and backward again."""
-        calls = 0
+        """Runs forward and backward again, unless the first call can use the pass that has just been made."""
+        unused_pass: TensorWatch | None = TensorWatch(self.optimizer)
 
         def closure() -> Tensor | None:
-            nonlocal calls
-            calls += 1
+            nonlocal unused_pass
+            watch, unused_pass = unused_pass, None
+            if watch is None or (watch.weights_have_changed and (self._needs_closure or watch.gradients_have_changed)):
+                self._evaluate_again()
             if not self._needs_closure:
                 return self.trainer.metrics.latest_loss
-            if calls > 1:
-                batches = self._batches
-                for number, (batch, index, size) in enumerate(batches, 1):
-                    self.run_batch(batch, index, size, None, is_final=number == len(batches))
-                self.update.finish_gradients(self.optimizer)
-                self._clip()
             # A line search must see one loss, or the ranks would take different steps.
             loss = self.update.weights.mean_of(self._weighted_loss)
             return torch.tensor(loss, dtype=torch.promote_types(self.module.dtype, torch.float32))
 
         return closure
+
+    def _evaluate_again(self) -> None:
+        check_closure(self.trainer.accelerator, self.optimizer)
+        batches = self._batches
+        with torch.enable_grad():
+            for number, (batch, index, size) in enumerate(batches, 1):
+                self.run_batch(batch, index, size, None, is_final=number == len(batches))
+        self.update.finish_gradients(self.optimizer)
+        self._clip()

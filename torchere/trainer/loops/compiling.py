@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchere.batches.nesting import map_tensors
+from torchere.configs import to_builtin
 from torchere.errors import ConfigurationError
 from torchere.module import Module
 
@@ -18,6 +19,7 @@ _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagra
 
 def options_for(choice: bool | str | dict[str, Any]) -> dict[str, Any] | None:
     """The keywords of ``torch.compile`` that ``Trainer(compile=choice)`` stands for."""
+    choice = to_builtin(choice)
     if isinstance(choice, dict):
         return choice
     if choice not in (None, False, True, *_MODES):

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from torchere.data.distributed_loader import NO_BATCH, DistributedLoader
 from torchere.data.limits import empty_error
+from torchere.errors import add_note
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.loaders import Loaders
 from torchere.trainer.logging.metrics import Row
 from torchere.trainer.loops.interruption import BeforeValidation, Interrupted
+from torchere.trainer.loops.modes import Modes
 from torchere.trainer.loops.steps import Steps
-from torchere.trainer.loops.uneven import UnevenGuard, UnevenRound, dummy_step
+from torchere.trainer.loops.uneven import UnevenGuard, UnevenRound, dummy_step, explaining_idleness
 from torchere.trainer.snapshots import Snapshot
 from torchere.trainer.snapshots.module_state import MetricObjects
 from torchere.trainer.snapshots.random_state import RandomState
-from torchere.trainer.state import VALIDATE, Stage
+from torchere.trainer.state import PREDICT, VALIDATE, Stage
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -30,10 +34,21 @@ _ROUNDS_BETWEEN_SIGNAL_CHECKS = 8
 
 
 class EvaluationLoop:
-    def __init__(self, trainer: Trainer, hooks: Hooks, loaders: Loaders, steps: Steps, guard: UnevenGuard) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        hooks: Hooks,
+        loaders: Loaders,
+        steps: Steps,
+        guard: UnevenGuard,
+        is_within_other_run: bool,
+    ) -> None:
         self.trainer, self.hooks, self.loaders = trainer, hooks, loaders
-        self._steps, self._guard = steps, guard
+        self._steps, self._guard, self._is_within_other_run = steps, guard, is_within_other_run
         self._module = steps.module
+        self.modes = Modes(steps.module)
+        self.idle_for: list[str] = []
+        """The names of the loaders that had no batch for this rank in the latest pass."""
 
     def run(
         self, stage: Stage, is_sanity_check: bool = False, abort_if_signalled: Callable[[], None] | None = None
@@ -58,14 +73,16 @@ class EvaluationLoop:
                 hooks.end.schedule()
                 metrics.reduce_epoch()
                 if hooks.epoch_end:
-                    hooks.epoch_end()
+                    with explaining_idleness(trainer.global_rank, self.idle_for):
+                        hooks.epoch_end()
                     metrics.reduce_epoch()
                 if trainer.loggers and not is_sanity_check:
                     metrics.write_rows(rows, trainer.progress.count_logged_rounds(stage, len(rows)))
                     metrics.write_epoch(max(trainer.progress.updates - (trainer.state.fn == "fit"), 0))
                 with torch.inference_mode(False):  # Or their new state could not be updated in a later fit.
                     metrics.reset_metric_objects()
-                hooks.end()
+                with explaining_idleness(trainer.global_rank, self.idle_for):
+                    hooks.end()
             return metrics.results(len(self.loaders[stage]))
 
     def sanity_check(self) -> None:
@@ -118,19 +135,22 @@ class EvaluationLoop:
         """Eval mode without gradients, on rank 0's buffers. Each submodule then gets back the mode that it had."""
         trainer, module = self.trainer, self._module
         trainer.strategy.copy_module_state(parameters=False)
-        modes = [(part, part.training) for part in module.modules()]
-        # What is cached during validation, such as a mask, may be needed for a backward pass later.
-        infers = trainer.inference_mode and trainer.strategy.supports_inference_mode and trainer.state.fn != "fit"
+        self.hooks.follow_assigned_methods()
+        has_own_restore = overrides(module, restore := f"on_{stage.hook}_model_train", Module)
         try:
-            with torch.inference_mode() if infers else torch.no_grad():
+            with nullcontext() if has_own_restore else self.modes.kept(), self._without_gradients():
                 getattr(module, f"on_{stage.hook}_model_eval")()
                 yield
         finally:
-            if overrides(module, restore := f"on_{stage.hook}_model_train", Module):
+            if has_own_restore:
                 getattr(module, restore)()
-            else:
-                for part, was_training in modes:
-                    part.training = was_training
+
+    def _without_gradients(self) -> AbstractContextManager[Any]:
+        """What inference mode makes can never join a backward pass: a cached mask, or a lazy layer's new weights."""
+        trainer, tensors = self.trainer, chain(self._module.parameters(), self._module.buffers())
+        infers = trainer.inference_mode and trainer.strategy.supports_inference_mode
+        trains_later = trainer.state.fn == "fit" or self._is_within_other_run or any(map(is_lazy, tensors))
+        return _inference_mode() if infers and not trains_later else torch.no_grad()
 
     def run_batches(
         self,
@@ -164,9 +184,10 @@ class EvaluationLoop:
                 batch = after_transfer(batch, loader_index) if after_transfer else batch
                 self._guard.call(run_step, step, (batch, index, loader_index)[:arity])
 
+        self.idle_for = []
         for loader_index, loader in enumerate(loaders):
             loader.set_epoch(trainer.current_epoch)
-            done = 0
+            done, has_had_batch = 0, False
             with closing(loader.rounds(None if limit < 0 else limit)) as rounds:
                 for batch, size, is_uneven in rounds:
                     dummy = UnevenRound(trainer, batch).batch if is_uneven and all_must_step else NO_BATCH
@@ -178,6 +199,25 @@ class EvaluationLoop:
                         run_dummy_batch(loader_index, dummy, loader.batch_index(done))
                     if after_round:
                         after_round(done)
-                    done += 1
+                    done, has_had_batch = done + 1, has_had_batch or batch is not NO_BATCH
             if not done:
                 raise empty_error(loader.loader, loader.settings.name)
+            if not has_had_batch:
+                self.idle_for.append(loader.settings.name)
+        if metrics.epoch and stage != PREDICT:
+            metrics.epoch.is_idle = len(self.idle_for) == len(loaders)
+
+
+@contextmanager
+def _inference_mode() -> Iterator[None]:
+    try:
+        with torch.inference_mode():
+            yield
+    except RuntimeError as error:
+        if "grad" in str(error) or "inference" in str(error).lower():
+            add_note(
+                error,
+                "This ran in torch's inference mode, which torch.enable_grad() does not leave. If the step needs "
+                "gradients, pass Trainer(inference_mode=False).",
+            )
+        raise

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from torchere.callbacks import reuse
 from torchere.data.distributed_loader import NO_BATCH, DistributedLoader
 from torchere.data.limits import empty_error
 from torchere.errors import ConfigurationError
@@ -15,8 +16,9 @@ from torchere.trainer.checkpointing.loop_state import LoopState
 from torchere.trainer.loops.data_wait import DataWaitWarning
 from torchere.trainer.loops.evaluate import EvaluationLoop
 from torchere.trainer.loops.optimization import Optimization
-from torchere.trainer.loops.uneven import UnevenRound
+from torchere.trainer.loops.uneven import UnevenRound, explaining_idleness
 from torchere.trainer.loops.validation_schedule import ValidationSchedule
+from torchere.trainer.mistakes import Mistakes
 from torchere.trainer.state import TRAIN, VALIDATE, Phase
 
 if TYPE_CHECKING:
@@ -38,6 +40,10 @@ class FitLoop:
         self.hooks, self.train_hooks = optimization.hooks, optimization.hooks.of[TRAIN]
         self.validation = ValidationSchedule(trainer, self.loaders)
         self._data_wait = DataWaitWarning(is_enabled=False)
+        self._mistakes = Mistakes(trainer)
+        self._is_first_round = True
+        self._idle_rounds = 0
+        """Those of this epoch in which this rank had no batch."""
 
     def run(self) -> None:
         trainer, progress = self.trainer, self.progress
@@ -57,6 +63,7 @@ class FitLoop:
             progress.start_epoch(progress.epoch + 1)
             self.stopping.agree()
         self.state.training_ends()
+        self._mistakes.after_training()
         self.stopping.agree()  # A signal that came with the last hooks still ends the job.
         self.train_hooks.end()
         self.stopping.agree()
@@ -74,13 +81,16 @@ class FitLoop:
 
     def _epoch(self) -> None:
         progress = self.progress
-        loader = self.state.begin_epoch()
+        self.hooks.follow_assigned_methods()
+        loader, self._is_first_round, self._idle_rounds = self.state.begin_epoch(), True, 0
         if progress.phase == Phase.START:
             progress.phase = Phase.BATCHES
             loader.set_epoch(progress.epoch)
             self.train_hooks.epoch_start()
             self.state.note_epoch_start()
+            reuse.check_carried_state(self.trainer)
         if progress.phase == Phase.BATCHES:
+            self.hooks.follow_assigned_methods()
             if self._rounds(loader):
                 self._step_epoch_schedulers(plateau=False)
                 self.state.note_flags()
@@ -98,6 +108,7 @@ class FitLoop:
         if progress.phase == Phase.NEXT_EPOCH:
             self.hooks.monitors_epoch_end()
         self._close_metrics()
+        self._mistakes.after_epoch(self.optimization.has_had_a_loss)
         self._data_wait.check(loader, bool(self.trainer.prefetch_batches))
 
     def _end_epoch_early(self) -> None:
@@ -110,12 +121,16 @@ class FitLoop:
 
     def _step_epoch_schedulers(self, plateau: bool) -> None:
         if self.progress.stepped_in_epoch:
+            self.optimization.follow_optimizers()
             self.optimization.schedulers.step("epoch", self.progress.epoch + 1, plateau)
 
     def _call_epoch_end_hooks(self) -> None:
         self.metrics.reduce_epoch()
         if self.train_hooks.epoch_end:
-            self.train_hooks.epoch_end()
+            assert self.metrics.epoch is not None
+            is_idle = self.metrics.epoch.is_idle = self._idle_rounds == self.progress.rounds > 0
+            with explaining_idleness(self.trainer.global_rank, [self.loaders.train.settings.name] * is_idle):
+                self.train_hooks.epoch_end()
             self.metrics.reduce_epoch()
 
     def _close_metrics(self) -> None:
@@ -145,6 +160,8 @@ class FitLoop:
         trainer, progress, interval = self.trainer, self.progress, self.validation.interval()
         with closing(self.state.rounds_of(loader)) as rounds:
             while True:
+                if self.validation.is_outdated:
+                    interval, self.validation.is_outdated = self.validation.interval(), False
                 if progress.rounds != loader.length:  # After the last round, the epoch's schedulers step first.
                     if interval and self.validation.is_due_within_epoch(interval):
                         self._validate()
@@ -166,17 +183,29 @@ class FitLoop:
     def _round(self, batch: Any, size: int | None, is_uneven: bool, is_last: bool) -> bool:
         """Returns False if the module asks to skip the rest of the epoch."""
         optimization, hooks, progress, index = self.optimization, self.train_hooks, self.progress, self.progress.rounds
-        self.trainer.is_last_batch = is_last
+        if self.trainer.is_last_batch != is_last:  # An assignment to the Trainer costs a call.
+            self.trainer.is_last_batch = is_last
         if self.loaders.after_transfer and batch is not NO_BATCH:
             batch = self.loaders.after_transfer(batch, 0)
         self.metrics.batch = (batch, size, None)
         uneven = UnevenRound(self.trainer, batch) if is_uneven else None
+        if uneven:
+            self._idle_rounds += uneven.is_idle
         shown = uneven.batch if uneven and (hooks.batch_start or hooks.batch_end) else batch
         if hooks.batch_start:
             with uneven.around_hook() if uneven else nullcontext():
                 if hooks.batch_start(shown, index) == -1:
                     return self._skip_rest_of_epoch()
+        module = optimization.module
+        if (
+            module.training_step != optimization.step_method
+            or module.automatic_optimization != optimization.is_automatic
+        ):
+            optimization.follow_module()
         output = optimization.run_batch(batch, index, size, uneven, is_last)
+        if self._is_first_round:
+            self._is_first_round = False
+            self._mistakes.in_first_round()
         if not optimization.pending:
             optimization.finish_update()
         progress.rounds += 1
@@ -211,10 +240,11 @@ class FitLoop:
             self.hooks.round_end()
         if optimization.pending:
             return
+        preemption = stopping.preemption
         if optimization.has_other_ranks:
-            if any(optimization.stop_requests):
+            if any(optimization.stop_requests) or stopping.is_deferred:
                 stopping.act_on(optimization.stop_requests)
-        elif trainer.should_stop or stopping.preemption.must_exit or stopping.preemption.must_requeue:
+        elif trainer.should_stop or stopping.is_deferred or preemption.must_exit or preemption.must_requeue:
             stopping.agree()
 
     def _skip_rest_of_epoch(self) -> bool:

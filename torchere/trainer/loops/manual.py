@@ -14,14 +14,12 @@ from torch.optim import Optimizer
 from torchere.data.distributed_loader import NO_BATCH
 from torchere.distributed.agreement import agree_and_compare
 from torchere.errors import RankError
-from torchere.trainer.hook_table import Hooks
+from torchere.optimization.bypasses import BypassWatch
 from torchere.trainer.loops.optimization import Optimization
-from torchere.trainer.loops.steps import Steps
-from torchere.trainer.loops.stopping import Stopping
-from torchere.trainer.loops.uneven import UnevenGuard, UnevenRound, dummy_step
+from torchere.trainer.loops.uneven import UnevenRound, dummy_step
 
 if TYPE_CHECKING:
-    from torchere.trainer.trainer import Trainer
+    pass
 
 
 class ManualOptimization(Optimization):
@@ -31,15 +29,17 @@ class ManualOptimization(Optimization):
     a dummy batch, with weight 0.
     """
 
-    def __init__(self, trainer: Trainer, hooks: Hooks, steps: Steps, stopping: Stopping, guard: UnevenGuard) -> None:
-        super().__init__(trainer, hooks, steps, stopping, guard)
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
         self._weight = 1.0
         self._is_uneven = False
         self._ban_on_collectives = ExitStack()
-        self._unstepped = list(trainer.optimizers)
+        self._unstepped = list(self.optimizers)
+        self._bypasses = BypassWatch(self.trainer.accelerator)
 
     def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_final: bool) -> Any:
-        self._is_uneven, self._unstepped = uneven is not None, list(self.trainer.optimizers)
+        self.follow_optimizers()
+        self._is_uneven, self._unstepped = uneven is not None, list(self.optimizers)
         self._weight = 0 if batch is NO_BATCH else 1 if size is None or self.update.weights.equal else size
         if uneven is None:
             return self.run_step(self.step, (batch, index)[: self.arity])
@@ -49,6 +49,7 @@ class ManualOptimization(Optimization):
             return self.run_step(self.step, (batch, index)[: self.arity])
 
     def finish_update(self) -> None:
+        self._bypasses.check_gradients_are_unused()
         self.update.end()
         self.trainer.progress.updates += 1
         if self.has_other_ranks:
@@ -69,10 +70,12 @@ class ManualOptimization(Optimization):
     # What the step calls
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._bypasses.check_gradients_are_unused()
         with self._on_all_ranks():
             (total,) = self._sum_data_parallel("backward", self._weight)
             share = self._weight * self.strategy.data_parallel_size / total
             self.update.add_and_average(loss, share, partial(_call_with, self.differentiate, args, kwargs))
+        self._bypasses.after_backward(self.optimizers)
 
     def clip(self, optimizer: Any, limit: float | None, algorithm: str | None) -> None:
         with self._on_all_ranks():
@@ -96,6 +99,7 @@ class ManualOptimization(Optimization):
             if closure is None:
                 self.update.finish_gradients(optimizer)
             self.update.step(optimizer, closure and evaluate, **kwargs)
+        self._bypasses.after_step(optimizer)
         self.trainer.progress.global_step += 1
         self._unstepped = [other for other in self._unstepped if other is not optimizer]
         return loss

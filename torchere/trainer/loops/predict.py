@@ -11,6 +11,7 @@ from torchere.data.distributed_loader import DistributedLoader
 from torchere.distributed import mesh
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.loops.evaluate import EvaluationLoop
+from torchere.trainer.loops.uneven import explaining_idleness
 from torchere.trainer.state import PREDICT
 
 
@@ -41,8 +42,9 @@ def predict(loop: EvaluationLoop, returns: bool, gathers: bool) -> list[Any] | N
         hooks.start()
         hooks.epoch_start()
         loop.run_batches(PREDICT, on_output=keep)
-        hooks.epoch_end()
-        hooks.end()
+        with explaining_idleness(trainer.global_rank, loop.idle_for):
+            hooks.epoch_end()
+            hooks.end()
     trainer.predictions = Predictions()
     if not returns:
         return None

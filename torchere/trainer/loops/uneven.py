@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from torchere.batches.nesting import map_tensors, move_to_device
+from torchere.batches.nesting import map_movables, move_to_device
 from torchere.data.distributed_loader import NO_BATCH
+from torchere.errors import add_note
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.snapshots import Snapshot
 from torchere.trainer.snapshots.module_state import Attributes, Buffers, MetricObjects, attributes_of
@@ -59,7 +61,7 @@ class UnevenRound:
         """``own``; on an idle rank, a copy of the source rank's."""
         strategy, copied = self._trainer.strategy, None
         if strategy.global_rank == self._source:
-            copied = move_to_device(map_tensors(own, lambda tensor: tensor.detach().clone()), torch.device("cpu"))
+            copied = move_to_device(map_movables(own, _independent_copy), torch.device("cpu"))
         copied = strategy.broadcast(copied, self._source)
         return strategy.batch_to_device(copied) if self.is_idle else own
 
@@ -81,6 +83,26 @@ class UnevenRound:
         guard.deferred_saves = []
         for save in saves:
             trainer.save_checkpoint(*save)
+
+
+def _independent_copy(movable: Any) -> Any:
+    """An object's own ``to`` may move it in place. Unlike ``deepcopy``, pickle takes tensors that have a graph."""
+    return movable.detach().clone() if isinstance(movable, torch.Tensor) else pickle.loads(pickle.dumps(movable))
+
+
+@contextmanager
+def explaining_idleness(rank: int, loader_names: Sequence[str]) -> Iterator[None]:
+    """Around the hooks that end an epoch, in which those loaders had no batch for this rank."""
+    try:
+        yield
+    except Exception as error:
+        if loader_names:
+            add_note(
+                error,
+                f"Rank {rank} was idle: the {loader_names[0]} has fewer batches than there are ranks, so what its "
+                "steps collect is empty here. Allow for that in this hook, log in the step, or use smaller batches.",
+            )
+        raise
 
 
 @contextmanager

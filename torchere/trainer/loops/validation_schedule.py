@@ -18,6 +18,8 @@ class ValidationSchedule:
         self._trainer = trainer
         self._progress = trainer.progress
         self._loaders = loaders
+        self.is_outdated = False
+        """Whether a setting was changed after the loop had asked for the ``interval``."""
 
     def interval(self) -> int | None:
         """The rounds between two validation runs. None means once, at the end of the epoch."""

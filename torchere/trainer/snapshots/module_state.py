@@ -30,6 +30,13 @@ def detached_copy(state: dict[str, Any]) -> dict[str, Any]:
     return copied
 
 
+def set_modes(module: nn.Module, modes: dict[nn.Module, bool]) -> None:
+    """Through ``train``, which may be overridden. That sets all layers below too, so outer ones go first."""
+    for _, part in module.named_modules(remove_duplicate=False):
+        if modes.get(part, part.training) != part.training:
+            part.train(modes[part])
+
+
 class _OfModule:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -85,10 +92,11 @@ class Flags(_OfModule):
         return with_plain_keys(trainable | modes)
 
     def load_state_dict(self, state: dict[str, bool]) -> None:
-        parts = {f"{name}.training": part for name, part in self.module.named_modules()}
-        for name, owner in with_plain_keys(dict(self.module.named_parameters()) | parts).items():
+        for name, parameter in with_plain_keys(dict(self.module.named_parameters())).items():
             if name in state:
-                setattr(owner, "requires_grad" if isinstance(owner, Tensor) else "training", state[name])
+                parameter.requires_grad = state[name]
+        parts = with_plain_keys({f"{name}.training": part for name, part in self.module.named_modules()})
+        set_modes(self.module, {part: state.get(name, part.training) for name, part in parts.items()})
 
 
 class MetricObjects(_OfModule):

@@ -18,7 +18,7 @@ class OptimizerSettings:
     """The settings of all parameter groups, such as their learning rates, and the schedulers' states."""
 
     def __init__(self, optimizers: Sequence[Optimizer], configs: Sequence[SchedulerConfig]) -> None:
-        self._optimizers, self._configs = optimizers, configs
+        self._optimizers, self._configs = list(optimizers), list(configs)  # A hook may change the lists.
 
     def _groups(self) -> Iterator[dict[str, Any]]:
         return (group for optimizer in self._optimizers for group in optimizer.param_groups)

@@ -1,0 +1,30 @@
+"""Optimizers that evaluate the loss inside their step, as LBFGS and sharpness-aware minimisation do."""
+
+import inspect
+from typing import Any
+
+from torch.optim import Optimizer
+
+from torchere.accelerators import Accelerator
+from torchere.errors import ConfigurationError
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """LBFGS shows it in the signature of ``step``. Any other optimizer can set ``requires_closure = True``."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return bool(getattr(optimizer, "requires_closure", closure is not None and closure.default is closure.empty))
+
+
+def check_closure(accelerator: Accelerator, optimizer: Any) -> None:
+    """Raise unless the plugins allow further forward and backward passes within one step."""
+    name, precision, strategy = type(optimizer).__name__, accelerator.precision_plugin, accelerator.training_type_plugin
+    if precision.scales_loss:
+        raise ConfigurationError(
+            f"{name} evaluates a closure inside its step, which the loss scaling of precision={precision.precision!r} "
+            'cannot follow. Use precision="bf16-mixed" or "32-true".'
+        )
+    if not strategy.supports_closures:
+        raise ConfigurationError(
+            f"{name} works on all parameters at once, but strategy={strategy.strategy_name!r} shares them "
+            'out. Use strategy="ddp".'
+        )
