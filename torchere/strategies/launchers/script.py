@@ -96,6 +96,8 @@ class _Supervisor:
 
     def _watch(self) -> None:
         while not (failure := self._failure()):
+            if self.is_job_over() and not self._any_running():
+                return
             time.sleep(POLL)
         time.sleep(GRACE)  # This rank usually notices by itself, and then leaves in good order.
         with self._ending:

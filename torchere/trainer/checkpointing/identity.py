@@ -1,6 +1,9 @@
 """Telling whether a checkpoint that nobody named is this model's, or another trial's."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from torchere.datamodule import DataModule
 from torchere.errors import warn
@@ -10,7 +13,12 @@ from torchere.module import Module
 from torchere.plain_values import is_mapping, is_same
 from torchere.trainer.checkpointing.descriptions import describe
 
+if TYPE_CHECKING:
+    from torchere.trainer.trainer import Trainer
+
 _MOST_NAMED = 5
+_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
+"""Settings of torch's optimizers that change only how the step is computed."""
 
 
 def identity(module: Module, datamodule: DataModule | None) -> dict[str, Any]:
@@ -45,12 +53,42 @@ def differences(checkpoint: dict[str, Any], module: Module, datamodule: DataModu
     trainer = module.trainer
     found = _all_differences(checkpoint, module, datamodule) if trainer.is_global_zero else []
     if trainer.is_global_zero and not found and (doubts := _doubts(checkpoint, module, datamodule)):
-        warn(
-            f"{trainer.ckpt_path} may be another trial's: {'; '.join(doubts[:_MOST_NAMED])}. If it is, give each "
-            "experiment its own logger name or dirpath. If not, pass the path itself as ckpt_path."
-        )
+        _warn_of(doubts, trainer)
     named: list[str] = trainer.strategy.broadcast(found[:_MOST_NAMED])
     return named
+
+
+def _warn_of(doubts: list[str], trainer: Trainer) -> None:
+    warn(
+        f"{trainer.ckpt_path} may be another trial's: {'; '.join(doubts[:_MOST_NAMED])}. If it is, give each "
+        "experiment its own logger name or dirpath. If not, pass the path itself as ckpt_path."
+    )
+
+
+def compare_optimizers(trainer: Trainer, own_identity: dict[str, Any], checkpoint: dict[str, Any] | None) -> None:
+    """Note the settings of optimizers that were just built, and warn if those of a checkpoint that nobody named differ.
+
+    This tells apart the trials of a module that saves no hyperparameters.
+    """
+    own = own_identity["optimizers"] = _settings(optimizer.param_groups for optimizer in trainer.optimizers)
+    if checkpoint is None or not trainer.is_global_zero or trainer.run.call.ckpt_path not in ("last", "best"):
+        return
+    at_start = _saved(checkpoint).get("optimizers", {})
+    at_save = _settings(state.get("param_groups", ()) for state in checkpoint["optimizer_states"])
+    if changed := [key for key in own if key in at_start and own[key] not in (at_start[key], at_save.get(key))]:
+        _warn_of([f"{key} was {at_start[key]}, and fit ignores the new {own[key]}" for key in changed], trainer)
+
+
+def _settings(of_optimizers: Iterable[Iterable[dict[str, Any]]]) -> dict[str, Any]:
+    """The numbers in each parameter group. A scheduler keeps the rate that the group was given as ``initial_lr``."""
+    found = {}
+    for index, groups in enumerate(of_optimizers):
+        for number, group in enumerate(groups):
+            for key, value in (group | {"lr": group.get("initial_lr", group.get("lr"))}).items():
+                is_numbers = set(map(type, value if type(value) is tuple else [value])) <= {bool, int, float}
+                if is_numbers and key not in (*_KERNEL_CHOICES, "initial_lr"):
+                    found[f"optimizers[{index}].param_groups[{number}][{key!r}]"] = value
+    return found
 
 
 def _all_differences(checkpoint: dict[str, Any], module: Module, datamodule: DataModule | None) -> list[str]:
