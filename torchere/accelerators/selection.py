@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchere.accelerators import reuse
 from torchere.accelerators.base import Accelerator
 from torchere.configs import to_builtin
 from torchere.errors import ConfigurationError
@@ -33,8 +34,8 @@ def select(
     wanted = _parse_devices(devices)
     reasons: dict[str, str] = {}
 
-    training_type = given.build("strategy")
-    chosen = given.build("accelerator")
+    training_type = reuse.as_given(given.build("strategy"))
+    chosen = reuse.unshared(given.build("accelerator"))
     if chosen is None:
         chosen, reasons["accelerator"] = _best_accelerator(training_type)
     if not chosen.is_available():
@@ -46,7 +47,7 @@ def select(
     if training_type is None:
         environment = given.build("cluster environment") or detect_environment()
         name, reasons["strategy"] = _best_strategy(chosen, wanted, num_nodes, environment)
-        training_type = StrategyRegistry.get(name)
+        training_type = reuse.as_given(StrategyRegistry.get(name))
     given.attach_to(training_type)
     precision_plugin = given.build("precision", chosen.precision_alias) or StrategyRegistry.get("32-true")
 
