@@ -160,8 +160,19 @@ def test_hydra_can_build_the_trainer():
     assert any(isinstance(callback, pl.callbacks.LearningRateMonitor) for callback in run.callbacks)
 
 
-def test_devices_may_be_a_list_config():
+def test_devices_and_compile_may_be_configs():
     assert len(trainer(devices=OmegaConf.create([0, 1]), strategy="dp").strategy.devices) == 2
+    options = trainer(compile=OmegaConf.create({"options": {"epilogue_fusion": True}})).compile_options
+    assert type(options["options"]) is dict and options == {"options": {"epilogue_fusion": True}}
+
+
+def test_a_config_in_an_optimizers_state_does_not_stop_a_safe_load():
+    def adamax(parameters):
+        return torch.optim.Adamax(parameters, betas=OmegaConf.create([0.8, 0.9]))
+
+    path = saved(Net(optimizer=adamax))
+    trainer(max_epochs=2).fit(resumed := Net(optimizer=adamax), loader(), ckpt_path=path)
+    assert_same_weights(resumed, plain_loop(loader(), epochs=2, optimizer=adamax))
 
 
 def resumes(model):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from torchere import argument_checks
 from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
 from torchere.callbacks.model_checkpoint import DefaultCheckpoint
 from torchere.configs import to_builtin
@@ -28,11 +29,7 @@ if TYPE_CHECKING:
 
 def count(name: str, value: Any, least: int, default: int | None = None) -> Any:
     """A whole number, or ``default`` for None. ``1e5`` will do."""
-    if value is None:
-        return default
-    if isinstance(value, bool) or not hasattr(value, "__float__") or float(value) % 1 != 0 or value < least:
-        raise ConfigurationError(f"{name}={value!r}: give a whole number, {least} or more.")
-    return int(value)
+    return default if value is None else argument_checks.whole_number(None, name, value, least)
 
 
 def batches(name: str, value: Any, may_be_zero: bool = True) -> float:
@@ -49,9 +46,7 @@ def batches(name: str, value: Any, may_be_zero: bool = True) -> float:
 
 
 def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
-    if value not in allowed:
-        raise ConfigurationError(f"{name}={value!r}: choose from {', '.join(map(repr, allowed))}.")
-    return value
+    return argument_checks.choice(None, name, value, allowed)
 
 
 def check_barebones(given: dict[str, Any]) -> None:
