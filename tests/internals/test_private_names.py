@@ -20,6 +20,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 
 from torchere.internals import (
     apex,
+    autograd,
     compiler,
     ddp,
     devices,
@@ -281,6 +282,19 @@ def test_a_gathered_parameter_leads_back_to_its_shard(one_rank):
     assert not fsdp.shards_by_gathered(layer)
     layer(torch.ones(2))
     assert layer.weight is not shard and fsdp.shards_by_gathered(layer)[layer.weight] is shard
+
+
+@relies_on("torch", "Node._sequence_nr")
+@pytest.mark.parametrize("is_used_early", [False, True])
+def test_the_order_of_gradients_is_known_before_backward(is_used_early):
+    weights, arrived = [nn.Parameter(torch.ones(1)) for _ in range(3)], []
+    for weight in weights:
+        weight.register_post_accumulate_grad_hook(arrived.append)
+    last = weights[2].clone() if is_used_early else weights[2]
+    loss = (weights[0].exp() * weights[1] * last).sum()
+    expected = autograd.gradient_order(loss)
+    loss.backward()
+    assert list(map(id, arrived)) == list(map(id, expected)) and (arrived[-1] is weights[2]) == is_used_early
 
 
 @relies_on("torch", "Optimizer._step_supports_amp_scaling")

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from torchere.distributed import collectives, process_group
 from torchere.distributed.agreement import agree_and_compare
-from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError
+from torchere.internals.autograd import gradient_order
 from torchere.internals.fairscale import limit_gradients_under_way, remove_gradient_hooks
 from torchere.strategies.base import Backward, Step
 from torchere.strategies.distributed import DistributedStrategy
@@ -120,7 +120,7 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
                 'follow. Put them in from the start, frozen until they are wanted, or use strategy="ddp_zero1".'
             )
         trained = {parameter: index for index, parameter in enumerate(self._parameters) if parameter.requires_grad}
-        order = [] if loss is None else [trained[leaf] for leaf in leaves_of(loss) if leaf in trained]
+        order = [] if loss is None else [trained[leaf] for leaf in gradient_order(loss) if leaf in trained]
         is_usual = loss is not None and len(order) == len(trained) and self._are_in_buckets(trained)
         has_changed = self._shared_parameters.have_changed() or self._shared_buffers.have_changed()
         sums, all_alike = agree_and_compare(self.agree, self.world_size, votes, (order, is_usual, has_changed))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +21,7 @@ from torchere.plugins.io import CheckpointIO
 from torchere.registry import Registry
 from torchere.strategies.base import Backward, Step
 from torchere.strategies.ddp.options import checked_options
+from torchere.strategies.ddp.random_steps import RandomSteps
 from torchere.strategies.ddp.wrapper import LossWrapper
 from torchere.strategies.distributed import DistributedStrategy
 from torchere.strategies.launchers import Launcher
@@ -104,6 +106,7 @@ class DDPStrategy(DistributedStrategy):
             shared.share_new(0)
         self._at_first = set(shared.by_name.values())
         self._options = self.ddp_kwargs
+        self._random_steps = RandomSteps(self.root_device, shared)
         self._build_wrapper({name: p for name, p in shared.by_name.items() if p.requires_grad})
         return optimizers
 
@@ -180,6 +183,10 @@ class DDPStrategy(DistributedStrategy):
             raise self._unused_parameters(loss)
         return wrapper.sums(self.world_size)[: len(votes)] if is_sent else self.agree(votes)
 
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        step = partial(super().optimizer_step, optimizer, **kwargs)
+        return self._random_steps.step(optimizer, step, closure)
+
     # Following changes of the module
 
     def _gone(self, is_rebuilt: bool) -> list[nn.Parameter]:
@@ -250,5 +257,5 @@ class DDPStrategy(DistributedStrategy):
         if self._ddp is not None:
             remove_gradient_hooks(self._ddp)  # A traceback may keep the wrapper alive into the next run.
             self._ddp = None
-            del self._wrapper, self._trained, self._untrained, self._sparse, self._at_first
+            del self._wrapper, self._trained, self._untrained, self._sparse, self._at_first, self._random_steps
         super().teardown()

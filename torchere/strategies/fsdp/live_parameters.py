@@ -1,11 +1,12 @@
 """Checking that the parameters which steps and optimizers use are those that FSDP has sharded."""
 
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.batches.nesting import is_sharded
+from torchere.batches.nesting import is_sharded, local_part
 from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError
 from torchere.internals.fsdp import shards_by_gathered
@@ -27,16 +28,43 @@ class LiveParameters:
             part: {name for name, parameter in part.named_parameters(recurse=False) if is_sharded(parameter)}
             for part in module.modules()
         }
-        self._frozen_newcomers: list[Tensor] = []
-        self._names: dict[Tensor, str | None] = {}
+        self.optimizers: list[Optimizer] = []
+        self._newcomers: list[Tensor] = []
+        self._names: dict[Tensor, str | None] = {}  # Of the parameters that losses have depended on.
+        self._shards = {name: parameter for name, parameter in module.named_parameters() if is_sharded(parameter)}
+        self._note_storages()
 
     def check(self) -> None:
-        """Call while the model is resharded. A new layer that is frozen needs nothing of FSDP, and may stay."""
-        if not self._watch.has_changed() and not any(p.requires_grad for p in self._frozen_newcomers):
+        """Call while the model is resharded."""
+        if not all(map(is_, map(Tensor.untyped_storage, self._shards.values()), self._storages)):
+            self._refuse_lost_assignments()
+        self._refuse_new_parameters()
+
+    def _note_storages(self) -> None:
+        self._storages = [shard.untyped_storage() for shard in self._shards.values()]
+        self._addresses = [local_part(shard).data_ptr() for shard in self._shards.values()]
+
+    def _refuse_lost_assignments(self) -> None:
+        """Assigning to a DTensor's ``data`` replaces its empty storage, and leaves its values as they were."""
+        before = zip(self._shards.items(), self._storages, self._addresses, strict=True)
+        if names := [
+            name
+            for (name, shard), storage, address in before
+            if shard.untyped_storage() is not storage and local_part(shard).data_ptr() == address
+        ]:
+            raise ConfigurationError(
+                f"The .data of {listed(names)} was assigned to, which has no effect under strategy="
+                f"{self._strategy_name!r}. Change the values in place, as with parameter.data.copy_(values)."
+            )
+        self._note_storages()
+
+    def _refuse_new_parameters(self) -> None:
+        """A new layer that is not trained needs nothing of FSDP, and may stay."""
+        if not self._watch.has_changed() and not any(map(self._is_trained, self._newcomers)):
             return
         known = {*self._ignored, *self._shards_by_gathered()}
         new = {name: p for name, p in self._module.named_parameters() if not is_sharded(p) and p not in known}
-        names = [name for name, parameter in new.items() if parameter.requires_grad]
+        names = [name for name, parameter in new.items() if self._is_trained(parameter)]
         for path, part in self._module.named_modules():
             kept = {name for name, p in part.named_parameters(recurse=False) if is_sharded(p) or p in known}
             names += [f"{path}.{name}".lstrip(".") for name in sorted(self._sharded_names.get(part, kept) - kept)]
@@ -46,8 +74,14 @@ class LiveParameters:
                 f"{listed(names)}. Build them by the end of configure_model, frozen until they are wanted, and change "
                 'their values in place. Or use strategy="ddp_zero1".'
             )
-        self._frozen_newcomers = list(new.values())
+        self._newcomers = list(new.values())
         self._watch.reset()
+
+    def _is_trained(self, parameter: Tensor) -> bool:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return parameter.requires_grad and (
+            parameter in self._names or any(parameter is other for group in groups for other in group["params"])
+        )
 
     def reached_by(self, loss: Tensor | None) -> tuple[list[Any], list[str]]:
         """The shapes of the parameters that the loss depends on, in the graph's order, and their sorted names."""

@@ -154,9 +154,11 @@ class FSDPStrategy(DistributedStrategy):
 
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
         refuse_sparse(self.module, self.strategy_name)
+        self._live.optimizers = list(optimizers)
         return [self._checked(optimizer) for optimizer in optimizers]
 
     def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._live.optimizers.append(optimizer)
         self._live.check()
         return self._checked(optimizer)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -18,15 +18,19 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from torchere.batches.nesting import is_sharded, leaves, map_tensors
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, warn
+from torchere.strategies.base import TrainingTypePlugin
 from torchere.strategies.optimizer_shards.share import Share, merged, parameters_of
 from torchere.strategies.optimizer_shards.toy import ToyMaker, toy_shape, uneven_noise
 
 Place = Callable[[Tensor, Tensor], Tensor]
 
-_BY_ELEMENT = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adagrad}
-_BY_ELEMENT |= {optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD}
-_BY_PARAMETER = {*_BY_ELEMENT, optim.Adafactor, optim.SparseAdam, optim.Muon}
+# torch's own classes that need no trial: those that can step some rows of a parameter, and some whole parameters.
+_BY_ROW = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adagrad}
+_BY_ROW |= {optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD, optim.Muon}
+_BY_PARAMETER = {*_BY_ROW, optim.Adafactor, optim.SparseAdam}
+_IS_RANDOM = "It draws random numbers, and a trial on toy parameters could not show that its updates are right"
+_TOLERANCE = 0.001
 _GRADIENT_SIZES = (1.0, 30.0, 0.01, 1.0)  # So that clipping sets in for some steps.
 _LEAST_RATE = 0.01  # A warm-up begins at 0, where all optimizers agree.
 
@@ -35,64 +39,83 @@ def check_whole_parameters(optimizer: Optimizer, strategy_name: str, shares_grad
     """Raise unless each rank can step some of the parameters, and leave the rest to the others."""
     if type(optimizer) in _BY_PARAMETER or getattr(optimizer, "supports_sharding", None):
         return
-    has_modes = all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
-    fault = "Its train() and eval() would convert only one rank's share of the weights" if has_modes else None
-    if fault := fault or _fault_of(optimizer, partial(_SplitByParameter, optimizer, shares_gradients)):
-        raise _refusal(optimizer, strategy_name, fault, '"ddp"')
+    if fault := _fault_by_parameter(optimizer, shares_gradients):
+        raise ConfigurationError(_message(optimizer, strategy_name, fault, '"ddp"'))
 
 
-def check_parts_of_parameters(optimizer: Optimizer, strategy: Any, place: Place) -> None:
+def check_parts_of_parameters(optimizer: Optimizer, strategy: TrainingTypePlugin, place: Place) -> None:
     """Raise on all ranks unless it can step DTensors. ``place(tensor, like)`` shards a tensor as ``like`` is."""
-    if type(optimizer) in _BY_ELEMENT or getattr(optimizer, "supports_sharding", None):
+    if type(optimizer) in _BY_ROW or getattr(optimizer, "supports_sharding", None):
         return
-    own = _fault_of(optimizer, partial(_SplitByRow, optimizer, place))
+    own = _fault_of(optimizer, partial(_SplitByRow, optimizer, place, strategy.load_optimizer_state))
     if fault := next(filter(None, strategy.gather_objects(own, "trying an optimizer")), None):
-        serves_zero1 = not _fault_of(optimizer, partial(_SplitByParameter, optimizer, False))
-        is_plain = serves_zero1 and not hasattr(optimizer, "eval")
-        raise _refusal(optimizer, strategy.strategy_name, fault, '"ddp_zero1" or "ddp"' if is_plain else '"ddp"')
+        others = '"ddp"' if _fault_by_parameter(optimizer, shares_gradients=False) else '"ddp_zero1" or "ddp"'
+        if fault != _IS_RANDOM:
+            raise ConfigurationError(_message(optimizer, strategy.strategy_name, fault, others))
+        if strategy.is_global_zero:
+            warn(_message(optimizer, strategy.strategy_name, fault, others))
 
 
-def _refusal(optimizer: Optimizer, strategy_name: str, fault: str, alternatives: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"strategy={strategy_name!r} cannot share {type(optimizer).__name__} among the ranks. {fault}. Use "
-        f"strategy={alternatives}. If you know that it is right when sharded, set supports_sharding = True on the "
-        "optimizer or on its class."
+def _message(optimizer: Optimizer, strategy_name: str, fault: str, alternatives: str) -> str:
+    return (
+        f"Under strategy={strategy_name!r} each rank's {type(optimizer).__name__} sees only a share of the weights. "
+        f"{fault}. Use strategy={alternatives}. If you know that it is right when sharded, set supports_sharding = "
+        "True on the optimizer or on its class."
     )
 
 
-def _fault_of(optimizer: Optimizer, split: Callable[[], "_Whole"]) -> str | None:
+def _fault_by_parameter(optimizer: Optimizer, shares_gradients: bool) -> str | None:
+    if all(callable(getattr(optimizer, method, None)) for method in ("train", "eval")):
+        return "Its train() and eval() would convert only that share"
+    return _fault_of(optimizer, partial(_SplitByParameter, optimizer, shares_gradients))
+
+
+def _fault_of(optimizer: Optimizer, make_split: Callable[[], "_Whole"]) -> str | None:
     if getattr(optimizer, "supports_sharding", None) is False:
         return "It sets supports_sharding = False"
     try:
         with _apart_from_the_run(parameters_of(optimizer)[0].device):
-            expected, found = _train(_Whole(optimizer)), _train(split())
+            whole, split = _Whole(optimizer), make_split()
+            expected, found = _train(whole), _train(split)
+            has_same_weights = _is_close(found.updates, expected.updates, split.tolerance)
+            if has_same_weights and _is_close(found.states, expected.states):
+                return None
+            again = _train(_Whole(optimizer, seed=1))
     except Exception as error:
         return f"A trial on toy parameters raised {error!r}, so nothing is known of its result"
-    if not _is_close(found["updates"], expected["updates"]):
-        return "In a trial on toy parameters its updates differed from one process's, as if it sums over weights"
-    if not _is_close(found, expected):
-        return "In a trial on toy parameters its state_dict differed from one process's, so it could not be resumed"
+    if not has_same_weights:
+        is_random = not _is_close(again.updates, expected.updates)
+        return _IS_RANDOM if is_random else "In a trial on toy parameters, that gave other updates than one process's"
+    if _is_close(again.states, expected.states):  # Otherwise it holds what no two runs share, such as ids.
+        return "In a trial on toy parameters, that gave another state_dict than one process's, so a resume would fail"
     return None
 
 
-def _train(toy: "_Whole") -> dict[str, Any]:
+class _Outcome(NamedTuple):
+    updates: list[list[Tensor]]
+    states: list[Any]
+
+
+def _train(toy: "_Whole") -> _Outcome:
     """A few steps, a save and a load, and a few more."""
-    generator, start = torch.Generator().manual_seed(1), toy.weights()
-    outcome: dict[str, Any] = {}
-    for stage in ("updates", "resumed"):
+    generator, start, outcome = torch.Generator().manual_seed(1), toy.weights(), _Outcome([], [])
+    for _ in range(2):
+        if outcome.states:
+            toy.load_state_dict(outcome.states[-1])
         for size in _GRADIENT_SIZES:
             toy.step([size * uneven_noise(toy_shape(weight), generator) for weight in start])
-        outcome[stage] = [weight - before for weight, before in zip(toy.weights(), start, strict=True)]
-        outcome[f"{stage} state"] = state = map_tensors(toy.state_dict(), Tensor.clone)
-        toy.load_state_dict(state)
+        outcome.updates.append([weight - before for weight, before in zip(toy.weights(), start, strict=True)])
+        outcome.states.append(map_tensors(toy.state_dict(), _gathered))
     return outcome
 
 
 class _Whole:
     """The optimizer as one process runs it."""
 
-    def __init__(self, original: Optimizer, place: Place = lambda tensor, _: tensor) -> None:
-        self.optimizer, self._place = ToyMaker(original, place).optimizer, place
+    tolerance = _TOLERANCE
+
+    def __init__(self, original: Optimizer, place: Place = lambda tensor, _: tensor, seed: int = 0) -> None:
+        self.optimizer, self._place, self._seed = ToyMaker(original, place).optimizer, place, seed
         self.parameters = parameters_of(self.optimizer)
         for group in self.optimizer.param_groups:
             if isinstance(group.get("lr"), (int, float)):
@@ -109,7 +132,7 @@ class _Whole:
             return torch.ones(())
 
         closure()
-        with _SameDrawEachTime(self.parameters[0].device):
+        with _SameDrawEachTime(self.parameters[0].device, self._seed):
             step(**{"closure": closure} if "closure" in inspect.signature(self.optimizer.step).parameters else {})
 
     def weights(self) -> list[Tensor]:
@@ -155,12 +178,14 @@ class _SplitByParameter(_Whole):
 class _SplitByRow(_Whole):
     """All ranks together, on real DTensors."""
 
-    def state_dict(self) -> Any:
-        self._sharded_state = super().state_dict()
-        return map_tensors(self._sharded_state, _gathered)
+    tolerance = 0.04  # Sums are taken in another order, and some optimizers take them in bfloat16.
+
+    def __init__(self, original: Optimizer, place: Place, load: Callable[[Optimizer, Any], None]) -> None:
+        super().__init__(original, place)
+        self._load = load
 
     def load_state_dict(self, state: Any) -> None:
-        super().load_state_dict(self._sharded_state)
+        self._load(self.optimizer, map_tensors(state, Tensor.clone))
 
 
 def _gathered(tensor: Any) -> Tensor:
@@ -168,20 +193,20 @@ def _gathered(tensor: Any) -> Tensor:
     return whole.to("cpu", copy=True)  # type: ignore[no-any-return]
 
 
-def _is_close(found: Any, expected: Any) -> bool:
+def _is_close(found: Any, expected: Any, tolerance: float = _TOLERANCE) -> bool:
     ours, theirs = dict(leaves(found)), dict(leaves(expected))
-    return ours.keys() == theirs.keys() and all(_is_close_value(ours[path], theirs[path]) for path in ours)
+    return ours.keys() == theirs.keys() and all(_is_close_value(ours[path], theirs[path], tolerance) for path in ours)
 
 
-def _is_close_value(found: Any, expected: Any) -> bool:
+def _is_close_value(found: Any, expected: Any, tolerance: float) -> bool:
     if isinstance(found, Tensor) and isinstance(expected, Tensor):
         if found.shape != expected.shape:
             return False
-        tolerance = 0.05 if expected.dtype in (torch.float16, torch.bfloat16) else 0.001
+        tolerance = 0.05 if expected.dtype in (torch.float16, torch.bfloat16) else tolerance
         found, expected = (tensor.to("cpu", torch.complex128).nan_to_num(0, 0, 0) for tensor in (found, expected))
         return bool((found - expected).norm() <= tolerance * expected.norm())
     if isinstance(found, Real) and isinstance(expected, Real):
-        return math.isclose(found, expected, rel_tol=0.001) or (math.isnan(found) and math.isnan(expected))
+        return math.isclose(found, expected, rel_tol=tolerance) or (math.isnan(found) and math.isnan(expected))
     return type(found) is type(expected)
 
 
@@ -197,12 +222,11 @@ def _apart_from_the_run(device: torch.device) -> Iterator[None]:
 class _SameDrawEachTime(TorchFunctionMode):
     """Noise then does not depend on the order of the parameters, so an optimizer that adds some can be compared."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, seed: int) -> None:
         super().__init__()
-        self._seed = torch.default_generator.manual_seed
-        if device.type != "cpu":
-            self._seed = torch.get_device_module(device).manual_seed
+        generators = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
+        self._reseed = partial(generators.manual_seed, seed)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._seed(0)
+        self._reseed()
         return function(*args, **kwargs or {})

@@ -28,7 +28,7 @@ class SharedBuffers:
         self._watch = Watch(module)
         self._shapes: list[Any] = []
         self._layouts: dict[str, Layout] = {}
-        self._local: set[str] = set()  # Those of submodules that some ranks lack.
+        self._local: set[str] = set()  # Those of a submodule that some rank lacks, and caches that would shrink.
         self._slots: list[tuple[Any, str]] = []
 
     def have_changed(self) -> bool:
@@ -61,11 +61,19 @@ class SharedBuffers:
         changes = {name: own.get(name) for name in self._layouts | own if own.get(name) != self._layouts.get(name)}
         of_ranks = process_group.gather_objects(changes, "comparing buffers")
         names = list(dict.fromkeys(name for of_rank in of_ranks for name in of_rank))
-        homeless = [name for name in names if name.rpartition(".")[0] not in parts]
-        lacking = {name for of_rank in process_group.gather_objects(homeless, "comparing buffers") for name in of_rank}
-        self._local = self._local.difference(names) | lacking
-        for name in (name for name in names if name not in lacking):
-            source = _source_of({rank: new[name] for rank, new in enumerate(of_ranks) if name in new}, src)
+        sources = {
+            name: _source_of({r: new[name] for r, new in enumerate(of_ranks) if name in new}, src) for name in names
+        }
+        declined = [
+            name
+            for name, source in sources.items()
+            if name.rpartition(".")[0] not in parts or _cache_size(own.get(name)) > _size(of_ranks[source][name])
+        ]
+        local = {name for of_rank in process_group.gather_objects(declined, "comparing buffers") for name in of_rank}
+        self._local = self._local.difference(names) | local
+        for name, source in sources.items():
+            if name in local:
+                continue
             path, _, own_name = name.rpartition(".")
             if (layout := of_ranks[source][name]) != own.get(name):
                 _make_room(parts[path], own_name, layout)
@@ -79,8 +87,15 @@ class SharedBuffers:
 
 def _source_of(changed: dict[int, Layout | None], src: int) -> int:
     """One of the ranks that changed the buffer. A cache that grows on demand must not shrink, so its largest wins."""
-    cached = {rank: math.prod(layout.shape) for rank, layout in changed.items() if layout and not layout.persistent}
-    return max(changed, key=lambda rank: (cached.get(rank, 0), rank == src))
+    return max(changed, key=lambda rank: (_cache_size(changed[rank]), rank == src))
+
+
+def _size(layout: Layout | None) -> int:
+    return math.prod(layout.shape) if layout else 0
+
+
+def _cache_size(layout: Layout | None) -> int:
+    return 0 if layout and layout.persistent else _size(layout)
 
 
 def _make_room(owner: nn.Module, name: str, layout: Layout | None) -> None:
