@@ -52,7 +52,7 @@ def check_against_loop(cls, strategy, accumulate=1, **arguments):
         (optimizers.KeyedById, None),
         (optimizers.GloballyNormalized, "other updates"),
         (partial(optimizers.Clipping, lr=0.0), "other updates"),
-        (partial(optimizers.TwoPasses, lr=0.1), "other updates"),
+        (optimizers.TwoPasses, "other updates"),
         (optimizers.WithModes, r"train\(\) and eval\(\)"),
     ],
 )

@@ -30,8 +30,7 @@ _BY_ROW = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.
 _BY_ROW |= {optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD, optim.Muon}
 _BY_PARAMETER = {*_BY_ROW, optim.Adafactor, optim.SparseAdam}
 _IS_RANDOM = "It draws random numbers, and a trial on toy parameters could not show that its updates are right"
-_TOLERANCE = 0.001
-_GRADIENT_SIZES = (1.0, 30.0, 0.01, 1.0)  # So that clipping sets in for some steps.
+_GRADIENT_SIZES = (0.01, 1.0, 30.0, 1.0)  # Small ones show slight effects, and large ones make clipping set in.
 _LEAST_RATE = 0.01  # A warm-up begins at 0, where all optimizers agree.
 
 
@@ -77,16 +76,17 @@ def _fault_of(optimizer: Optimizer, make_split: Callable[[], "_Whole"]) -> str |
         with _apart_from_the_run(parameters_of(optimizer)[0].device):
             whole, split = _Whole(optimizer), make_split()
             expected, found = _train(whole), _train(split)
-            has_same_weights = _is_close(found.updates, expected.updates, split.tolerance)
-            if has_same_weights and _is_close(found.states, expected.states):
+            is_close = partial(_is_close, tolerance=split.tolerances[whole.mode.has_seen_half])
+            has_same_weights = is_close(found.updates, expected.updates)
+            if has_same_weights and is_close(found.states, expected.states):
                 return None
             again = _train(_Whole(optimizer, seed=1))
     except Exception as error:
         return f"A trial on toy parameters raised {error!r}, so nothing is known of its result"
     if not has_same_weights:
-        is_random = not _is_close(again.updates, expected.updates)
+        is_random = not is_close(again.updates, expected.updates)
         return _IS_RANDOM if is_random else "In a trial on toy parameters, that gave other updates than one process's"
-    if _is_close(again.states, expected.states):  # Otherwise it holds what no two runs share, such as ids.
+    if is_close(again.states, expected.states):  # Otherwise it holds what no two runs share, such as ids.
         return "In a trial on toy parameters, that gave another state_dict than one process's, so a resume would fail"
     return None
 
@@ -104,7 +104,7 @@ def _train(toy: "_Whole") -> _Outcome:
             toy.load_state_dict(outcome.states[-1])
         for size in _GRADIENT_SIZES:
             toy.step([size * uneven_noise(toy_shape(weight), generator) for weight in start])
-        outcome.updates.append([weight - before for weight, before in zip(toy.weights(), start, strict=True)])
+            outcome.updates.append([weight - before for weight, before in zip(toy.weights(), start, strict=True)])
         outcome.states.append(map_tensors(toy.state_dict(), _gathered))
     return outcome
 
@@ -112,11 +112,13 @@ def _train(toy: "_Whole") -> _Outcome:
 class _Whole:
     """The optimizer as one process runs it."""
 
-    tolerance = _TOLERANCE
+    tolerances = (1e-5, 0.01)
+    """For an optimizer that computes in full precision, and for one that uses half."""
 
     def __init__(self, original: Optimizer, place: Place = lambda tensor, _: tensor, seed: int = 0) -> None:
-        self.optimizer, self._place, self._seed = ToyMaker(original, place).optimizer, place, seed
+        self.optimizer, self._place = ToyMaker(original, place).optimizer, place
         self.parameters = parameters_of(self.optimizer)
+        self.mode = _SameDrawEachTime(self.parameters[0].device, seed)
         for group in self.optimizer.param_groups:
             if isinstance(group.get("lr"), (int, float)):
                 group["lr"] = max(group["lr"], _LEAST_RATE)
@@ -132,7 +134,7 @@ class _Whole:
             return torch.ones(())
 
         closure()
-        with _SameDrawEachTime(self.parameters[0].device, self._seed):
+        with self.mode:
             step(**{"closure": closure} if "closure" in inspect.signature(self.optimizer.step).parameters else {})
 
     def weights(self) -> list[Tensor]:
@@ -178,7 +180,7 @@ class _SplitByParameter(_Whole):
 class _SplitByRow(_Whole):
     """All ranks together, on real DTensors."""
 
-    tolerance = 0.04  # Sums are taken in another order, and some optimizers take them in bfloat16.
+    tolerances = (1e-3, 0.05)  # Sums are taken in another order.
 
     def __init__(self, original: Optimizer, place: Place, load: Callable[[Optimizer, Any], None]) -> None:
         super().__init__(original, place)
@@ -193,7 +195,7 @@ def _gathered(tensor: Any) -> Tensor:
     return whole.to("cpu", copy=True)  # type: ignore[no-any-return]
 
 
-def _is_close(found: Any, expected: Any, tolerance: float = _TOLERANCE) -> bool:
+def _is_close(found: Any, expected: Any, tolerance: float) -> bool:
     ours, theirs = dict(leaves(found)), dict(leaves(expected))
     return ours.keys() == theirs.keys() and all(_is_close_value(ours[path], theirs[path], tolerance) for path in ours)
 
@@ -202,7 +204,6 @@ def _is_close_value(found: Any, expected: Any, tolerance: float) -> bool:
     if isinstance(found, Tensor) and isinstance(expected, Tensor):
         if found.shape != expected.shape:
             return False
-        tolerance = 0.05 if expected.dtype in (torch.float16, torch.bfloat16) else tolerance
         found, expected = (tensor.to("cpu", torch.complex128).nan_to_num(0, 0, 0) for tensor in (found, expected))
         return bool((found - expected).norm() <= tolerance * expected.norm())
     if isinstance(found, Real) and isinstance(expected, Real):
@@ -226,7 +227,10 @@ class _SameDrawEachTime(TorchFunctionMode):
         super().__init__()
         generators = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
         self._reseed = partial(generators.manual_seed, seed)
+        self.has_seen_half = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._reseed()
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        self.has_seen_half |= isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16)
+        return result
