@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchere.data import DataFetcher, forking
-from torchere.data.loaders import with_worker_settings
+from torchere.data.variants import with_worker_settings
 
 from reference import Scalar, numbers, trainer
 

@@ -9,14 +9,15 @@ from torch.utils.data import DataLoader
 from torchere.internals import data_loading
 
 
-@pytest.mark.parametrize("name", ["_get_iterator", "_index_sampler"])
+@pytest.mark.parametrize("name", ["_get_iterator", "_index_sampler", "_auto_collation"])
 def test_a_dataloader_iterates_through(name):
     assert name in vars(DataLoader), f"DataLoader.{name} is gone"
 
     def refuse(self):
         raise LookupError(name)
 
-    loader = type("Changed", (DataLoader,), {name: property(refuse)})([0])
+    loader = DataLoader([0])
+    loader.__class__ = type("Changed", (DataLoader,), {name: property(refuse)})
     with pytest.raises(LookupError, match=name):
         iter(loader)
     assert not data_loading.iterates_as_a_dataloader(loader)
@@ -32,6 +33,15 @@ def test_persistent_workers_are_kept_in_iterator():
     assert "dataset" in attributes and not any(value is first for value in attributes.values())
     data_loading.forget_persistent_iterator(loader)
     assert iter(loader) is not first, "DataLoader no longer starts new workers when _iterator is None"
+
+
+def test_torchdatas_loader_notes_an_iterator_made_for_its_state():
+    loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader([7])
+    loader.state_dict()
+    assert vars(loader).get("_initial_iter_for_state_dict"), "_initial_iter_for_state_dict is gone"
+    data_loading.forget_persistent_iterator(loader)
+    data_loading.forget_iterator_for_state_dict(loader)
+    assert [int(batch) for batch in loader] == [7]
 
 
 def test_shutdown_workers_ends_them():

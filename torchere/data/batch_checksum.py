@@ -2,8 +2,9 @@
 
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
+from itertools import islice
 from numbers import Number
 from pathlib import PurePath
 from typing import Any
@@ -24,18 +25,29 @@ _PRINTABLE = (type(None), Number, numpy.generic, range, slice, Enum, PurePath, t
 
 def sampled_checksum(batch: Any) -> int | None:
     """It is the same in every process. None if the batch holds an object whose contents cannot be read."""
-    checksum, waiting = 0, deque([batch])
+    return _checksum(batch, _parts_of)[0]
+
+
+def checksum_of_held_data(dataset: Any) -> int | None:
+    """The same of a dataset's attributes, without running its code. None also if there are too many to look at."""
+    checksum, is_complete = _checksum(dataset, _held_by)
+    return checksum if is_complete else None
+
+
+def _checksum(root: Any, parts_of: Callable[[Any], Sequence[Any] | None]) -> tuple[int | None, bool]:
+    """The checksum, and whether every value that was reached went into it."""
+    checksum, waiting = 0, deque([root])
     for _ in range(_VALUES):
         if not waiting:
             break
         value = waiting.popleft()
         if (contents := _contents_of(value)) is not None:
             checksum = zlib.crc32(contents, checksum)
-        elif (parts := _parts_of(value)) is not None:
+        elif (parts := parts_of(value)) is not None:
             waiting += parts
         else:
-            return None
-    return checksum
+            return None, False
+    return checksum, not waiting
 
 
 def _contents_of(value: Any) -> bytes | None:
@@ -47,7 +59,8 @@ def _contents_of(value: Any) -> bytes | None:
             is_dense = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
             return str(checksum_of(_sample(value.reshape(-1), _ELEMENTS) if is_dense else value)).encode()
     if isinstance(value, numpy.ndarray):
-        return None if value.dtype.hasobject else bytes(_sample(value.reshape(-1), _ELEMENTS).tobytes())
+        is_read_by_item = value.dtype.hasobject or isinstance(value, numpy.memmap)  # Each item may be a disk's seek.
+        return None if is_read_by_item else bytes(_sample(value.flat, _ELEMENTS).tobytes())
     if isinstance(value, (str, bytes)):
         return ascii(_sample(value, _ELEMENTS)).encode()
     return ascii(value).encode() if isinstance(value, _PRINTABLE) else None
@@ -55,11 +68,20 @@ def _contents_of(value: Any) -> bytes | None:
 
 def _parts_of(value: Any) -> Sequence[Any] | None:
     if isinstance(value, (list, tuple, numpy.ndarray)):
-        return list(_sample(value.reshape(-1) if isinstance(value, numpy.ndarray) else value, _ITEMS))
+        return list(_sample(value.flat if isinstance(value, numpy.ndarray) else value, _ITEMS))
     items = children(value)
     if items is None and not (items := attributes_of(value)):
         return None
     return list(items.values())
+
+
+def _held_by(value: Any) -> Sequence[Any] | None:
+    """A mapping that is no plain dict may read a file, so only its attributes are looked at."""
+    if type(value) in (list, tuple, numpy.ndarray, numpy.memmap):
+        return _parts_of(value)
+    if type(value) is dict:
+        return list(islice(value.items(), _ITEMS))
+    return None if isinstance(value, (list, tuple, dict)) else list(attributes_of(value).values()) or None
 
 
 def _sample(values: Any, about: int) -> Any:

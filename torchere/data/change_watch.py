@@ -73,9 +73,14 @@ class ChangeWatch:
         return [*map(change_count, self._tensors), *map(_checksum, self._buffers)]
 
 
+def search_nearby(roots: dict[str, Any], stop_at: Iterable[Any]) -> Search:
+    """It leaves out whatever is large, such as the samples, or far away."""
+    return Search(roots, stop_at, _is_immutable_or_large, _NEAR_OBJECTS)
+
+
 def watch_nearby(roots: dict[str, Any], stop_at: Iterable[Any]) -> ChangeWatch:
-    """Quick enough to ask after every batch. It leaves out whatever is large, such as the samples, or far away."""
-    return ChangeWatch(Search(roots, stop_at, _is_immutable_or_large, _NEAR_OBJECTS).found)
+    """Quick enough to ask after every batch."""
+    return ChangeWatch(search_nearby(roots, stop_at).found)
 
 
 def watch_everything(roots: dict[str, Any], stop_at: Iterable[Any]) -> ChangeWatch | None:

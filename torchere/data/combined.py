@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchere.batches.nesting import children, rebuild
-from torchere.data.loaders import index_sampler, is_indexed
-from torchere.errors import ConfigurationError
+from torchere.data.loaders import has_distributed_sampler, index_sampler, is_indexed
+from torchere.errors import ConfigurationError, warn
 
 
 class CombinedLoader(DataLoader[Any]):
@@ -20,17 +20,13 @@ class CombinedLoader(DataLoader[Any]):
     """
 
     def __init__(self, iterables: Sequence[Any] | Mapping[Any, Any], mode: str = "min_size") -> None:
-        parts = list((children(iterables) or {}).values())
+        parts = _listed(iterables)
         if mode not in ("min_size", "max_size_cycle"):
             raise ConfigurationError(
                 f'CombinedLoader(mode={mode!r}): choose "min_size" or "max_size_cycle". To evaluate one loader after '
                 "another, pass the list itself."
             )
-        if not parts or not all(is_indexed(part) and type(part).__iter__ is DataLoader.__iter__ for part in parts):
-            raise ConfigurationError(
-                "Only plain DataLoaders over datasets with an index can be combined. For others, pass an iterable "
-                "of your own that zips them."
-            )
+        _check(parts)
         super().__init__(
             _Datasets(iterables),
             batch_size=None,
@@ -41,6 +37,40 @@ class CombinedLoader(DataLoader[Any]):
             persistent_workers=any(part.persistent_workers for part in parts),
             worker_init_fn=next((part.worker_init_fn for part in parts if part.worker_init_fn), None),
             generator=torch.Generator().manual_seed(torch.initial_seed()),
+        )
+        self._workers_of_parts = self.num_workers
+
+    def follow(self) -> None:
+        """Take over a change in the list or dict of loaders, or in their numbers of workers."""
+        _check(parts := self.dataset.listed())  # type: ignore[attr-defined]
+        loaders_in(self)[:] = parts
+        if (workers := sum(part.num_workers for part in parts)) != self._workers_of_parts:
+            self.num_workers = self._workers_of_parts = workers
+
+
+def loaders_in(loader: Any) -> list[Any]:
+    """The loaders that this one combines, or else just this one."""
+    return loader.sampler.loaders if isinstance(loader, CombinedLoader) else [loader]  # type: ignore[attr-defined]
+
+
+def warn_if_partly_shared_out(loader: Any, name: str) -> None:
+    """One DistributedSampler keeps the whole combination from being shared out."""
+    if len(set(map(has_distributed_sampler, loaders_in(loader)))) > 1:
+        warn(
+            f"Some of the loaders in the {name} have a DistributedSampler, so none is shared out, and every rank reads "
+            "all of the others. Give one to all of them, or to none."
+        )
+
+
+def _listed(iterables: Any) -> list[Any]:
+    return list((children(iterables) or {}).values())
+
+
+def _check(parts: list[Any]) -> None:
+    if not parts or not all(is_indexed(part) and type(part).__iter__ is DataLoader.__iter__ for part in parts):
+        raise ConfigurationError(
+            "Only plain DataLoaders over datasets with an index can be combined. For others, pass an iterable "
+            "of your own that zips them."
         )
 
 
@@ -77,6 +107,9 @@ def _again_and_again(loader: DataLoader[Any], indices: Iterator[Any]) -> Iterato
 class _Datasets(Dataset[Any]):
     def __init__(self, loaders: Any) -> None:
         self._loaders = loaders
+
+    def listed(self) -> list[Any]:
+        return _listed(self._loaders)
 
     def __getitem__(self, indices: tuple[Any, ...]) -> Any:
         pairs = zip((children(self._loaders) or {}).items(), indices, strict=True)

@@ -1,16 +1,16 @@
 """Comparing the ranks' data, to catch the mistakes that would otherwise train silently wrong."""
 
 import zlib
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from torchere.batches.nesting import leaves
-from torchere.data.loaders import length_of
 from torchere.data.sampler_sharding import Ranks
 from torchere.errors import ConfigurationError, warn
 from torchere.internals.tensors import stored_values
@@ -18,22 +18,26 @@ from torchere.internals.tensors import stored_values
 _SAMPLE = 256  # Indices looked at in each subset.
 
 
-def check_same_dataset(loader: DataLoader[Any], name: str, ranks: Ranks) -> None:
-    """The indices that rank 0 hands out must mean the same samples on every rank."""
-    mine = (length_of(loader.dataset), length_of(loader), _checksum(_subset_indices(loader.dataset)))
-    samples, batches, splits = zip(*ranks.gather_data_parallel(mine, "comparing datasets"), strict=True)
+def check_same_lengths(samples: Sequence[int | None], batches: Sequence[int | None], name: str) -> None:
+    """The indices that rank 0 hands out must exist on every rank."""
     if len(set(samples)) > 1 or len(set(batches)) > 1:
         raise ConfigurationError(
             f"The {name} differs between ranks: they have {list(samples)} samples in {list(batches)} batches. "
             "Give all ranks the same loader, or pass Trainer(use_distributed_sampler=False) if each has "
             "a share of its own."
         )
+
+
+def warn_if_subsets_differ(dataset: Any, name: str, ranks: Ranks) -> bool:
+    """Returns whether they do."""
+    splits = ranks.gather_data_parallel(_checksum(_subset_indices(dataset)), "comparing datasets")
     if len(set(splits)) > 1 and ranks.is_global_zero:
         warn(
             f"The {name} holds a different subset of its dataset on each rank, so one rank may train on "
             "another's held-out samples. Call seed_everything() before random_split; or, if each rank "
             "has a share of its own, pass Trainer(use_distributed_sampler=False)."
         )
+    return len(set(splits)) > 1
 
 
 def _subset_indices(dataset: Any) -> list[Any]:
@@ -46,7 +50,7 @@ def _subset_indices(dataset: Any) -> list[Any]:
 
 def warn_if_same_batch(batch: Any, name: str, ranks: Ranks) -> None:
     """A loader that is not sharded must give each rank different data."""
-    contents = _contents(batch)
+    contents = contents_of(batch)
     checksums = ranks.gather_data_parallel(_checksum(contents), "comparing first batches")
     if contents and len(set(checksums)) == 1 and ranks.is_global_zero:
         warn(
@@ -57,10 +61,10 @@ def warn_if_same_batch(batch: Any, name: str, ranks: Ranks) -> None:
 
 
 def checksum_of(batch: Any) -> int:
-    return _checksum(_contents(batch))
+    return _checksum(contents_of(batch))
 
 
-def _contents(batch: Any) -> list[Any]:
+def contents_of(batch: Any) -> list[Any]:
     kinds = (Tensor, numpy.ndarray, str, Number)
     return [_summary(leaf) for _, leaf in leaves(batch) if isinstance(leaf, kinds)]
 

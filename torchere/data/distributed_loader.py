@@ -6,22 +6,25 @@ ranks get none, as at the end of an epoch. Ranks here are always data-parallel o
 
 import math
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from torchere.data import loaders
-from torchere.data.cross_checks import check_same_dataset, warn_if_same_batch
+from torchere.data.combined import CombinedLoader, loaders_in
+from torchere.data.epoch_watch import EpochWatch
 from torchere.data.fetcher import Fetcher, Profiler
 from torchere.data.limits import apply_limit, empty_error
 from torchere.data.loader_iterator import LoaderIterator, Seek
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.loader_traits import traits_of
-from torchere.data.sampler_sharding import Ranks, RecordingSampler, ShardedBatchSampler
+from torchere.data.persistent_workers import StaleCopyWarning
+from torchere.data.sampler_sharding import Ranks, RecordingSampler
 from torchere.data.transfer import Transfer
+from torchere.data.variants import Unshuffled
 from torchere.errors import ConfigurationError, warn
 from torchere.seed import workers_are_seeded
 
@@ -36,8 +39,8 @@ Round = tuple[Any, int | None, bool]
 class LoaderSettings:
     name: str
     """What errors call the loader."""
-    limit: float
-    """A number of rounds, or a fraction of them. In sharded evaluation it counts the loader's batches."""
+    limit: Callable[[], float]
+    """Asked before each pass: a number of rounds, or a fraction of them. In sharded evaluation it counts batches."""
     training: bool
     may_shard: bool
     """Whether the loader's batches may be shared out among the ranks, and not read whole by each."""
@@ -49,6 +52,9 @@ class LoaderSettings:
     trainer: Any = None
     owners: tuple[Any, ...] = ()
     """With ``trainer``, what ``LoaderParts`` must not take for parts of the loader."""
+    is_first: bool = True
+    """False for a loader that replaces one of its stage. What is slow, or said once, is left out for it."""
+    epoch_watch: EpochWatch | None = None
 
 
 class DistributedLoader:
@@ -57,6 +63,8 @@ class DistributedLoader:
     is_sharded = False
     length: int | None
     """The number of rounds in this epoch, where that is known beforehand. A stream may end sooner."""
+    full_length: int | None
+    """The same, without the batches that a resume with another layout leaves out."""
 
     def __init__(self, loader: Any, settings: LoaderSettings, ranks: Ranks) -> None:
         self.loader = loader
@@ -65,13 +73,9 @@ class DistributedLoader:
         self.ranks = ranks
         self.indices: Any = None
         """The dataset indices of the latest batch, if a sampler gave them."""
-        self._available = loaders.length_of(loader)
-        self._drops_uneven = loaders.drops_last(loader)
         self._of_latest: Any = None
-        self._start = self.consumed = 0
-        self.length = self.full_length = self._plan()
-        own_workers = self.is_sharded or workers_are_seeded()
-        rank = ranks.data_parallel_rank * own_workers
+        self._start = self.consumed = self._left_out = self._grown_to = 0
+        rank = ranks.data_parallel_rank * self._seeds_workers_by_rank
         self._iterator = LoaderIterator(loader, self.parts, self._recording_sampler(), rank, settings.prefetch_factor)
         if settings.training:
             self._iterator.track_workers(settings.prefetch_batches or 0)
@@ -83,54 +87,130 @@ class DistributedLoader:
             traits_of(loader),
             settings.profiler,
         )
-        self._iterator.is_read_ahead = self.fetcher.copies_ahead or bool(settings.prefetch_batches)
+        is_persistent = isinstance(loader, DataLoader) and loader.persistent_workers and ranks.is_global_zero
+        self._stale_copy = StaleCopyWarning(loader, settings.name, self.parts.outside) if is_persistent else None
+        self._plan()
+        if settings.epoch_watch:
+            settings.epoch_watch.watch(self.parts)
 
-    def _plan(self) -> int | None:
-        return self._limited(self._available)
+    @property
+    def _seeds_workers_by_rank(self) -> bool:
+        return self.is_sharded or workers_are_seeded()
+
+    def _recording_sampler(self) -> RecordingSampler | None:
+        loader = self.loader
+        can_be_recorded = loaders.is_indexed(loader) and loaders.allows_variants(loader) and loader.in_order
+        # A loader that can save its position must keep its own sampler, whose state is part of that.
+        is_recorded = can_be_recorded and not hasattr(loader, "state_dict")
+        return RecordingSampler(loaders.index_sampler(loader)) if is_recorded else None
+
+    # Planning a pass
+
+    def refresh(self) -> None:
+        """Between passes, update ``length``. An empty loader is no error yet: a hook may still fill it."""
+        with suppress(ConfigurationError):
+            self._plan()
+
+    def _plan(self) -> None:
+        """Read the loader's present settings and length. All ranks call this together."""
+        if isinstance(self.loader, (CombinedLoader, Unshuffled)):
+            self.loader.follow()
+        self._iterator.follow_loader()
+        self.fetcher.traits = traits_of(self.loader)
+        self._iterator.is_read_ahead = self.fetcher.copies_ahead or bool(self.settings.prefetch_batches)
+        self._drops_uneven = loaders.drops_last(self.loader)
+        self._is_indexed = loaders.is_indexed(self.loader)
+        self._has_stock_samplers = self._is_indexed and all(map(loaders.has_stock_samplers, loaders_in(self.loader)))
+        self._set_length(self._measure())
+
+    def _measure(self) -> int | None:
+        """How many batches the loader has now. All ranks get the same number."""
+        if self._is_indexed and not self._has_stock_samplers:
+            return self.parts.sampling_states.length_without_drawing(self.loader)
+        return loaders.length_of(self.loader)
+
+    def _set_length(self, available: int | None) -> None:
+        self.full_length, self._reads_all = self._rounds_in(available)
+        self._available = available
+        self._shorten_by_left_out()
+
+    def _rounds_in(self, available: int | None) -> tuple[int | None, bool]:
+        """The rounds of a pass over so many batches, and whether the limit leaves them all in."""
+        rounds = self._limited(available)
+        return rounds, rounds == available
 
     def _limited(self, available: int | None) -> int | None:
         if available == 0:
             raise empty_error(self.loader, self.settings.name)
-        return apply_limit(available, self.settings.limit, self.settings.name)
+        return apply_limit(available, self.settings.limit(), self.settings.name)
 
-    def _recording_sampler(self) -> RecordingSampler | None:
-        can_be_recorded = loaders.is_indexed(self.loader) and self.loader.in_order
-        # A loader that can save its position must keep its own sampler, whose state is part of that.
-        return (
-            RecordingSampler(loaders.index_sampler(self.loader))
-            if can_be_recorded and not hasattr(self.loader, "state_dict")
-            else None
-        )
+    def _follow_growth(self) -> None:
+        """Before the last planned round. A smaller batch size, or the sampler itself, may have lengthened the pass."""
+        available = self._measure()
+        if available and self._available and available > self._available:
+            self._set_length(available)
+            self._grown_to = available
 
     def set_epoch(self, epoch: int) -> None:
         for sampler in loaders.samplers_of(self.loader):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
+        if self.settings.training:  # For the hooks that come next.
+            self.refresh()
 
     def batch_index(self, round_index: int) -> int:
         """Where this rank's batch of that round stands in the user's loader."""
         return round_index
 
+    # A pass
+
     def rounds(self, at_most: int | None = None) -> Generator[Round, None, None]:
         """One epoch, or its beginning. Close the generator if you leave it early."""
-        start, self._start = self._start, 0
-        iterator, rank_count = self._iterator, self.ranks.data_parallel_size
-        stop, iterator.limit = _least(self.length, at_most), _least(self._read_limit(), at_most)
+        index, self._start = self._start, 0
+        iterator, rank_count, watch = self._iterator, self.ranks.data_parallel_size, self.settings.epoch_watch
+        self._begin_pass()
+        reads_to_the_end = self._reads_all and self._is_indexed and at_most is None
+        stop = least(self.length, at_most)
+        iterator.limit = None if reads_to_the_end else least(self._read_limit(), at_most)
         with closing(iter(self.fetcher)) as batches:
-            for index in count(start) if stop is None else range(start, stop):
+            while stop is None or index < stop:
                 batch, size = next(batches, NO_BATCH), None
                 if batch is not NO_BATCH:
                     size, self.indices, self._of_latest = iterator.batch_infos.popleft()
-                served = self._ranks_served(index, batch) if rank_count > 1 else batch is not NO_BATCH
+                if reads_to_the_end and index + 1 == stop:
+                    self._follow_growth()
+                    stop = self.length
+                served: int = batch is not NO_BATCH
+                if rank_count > 1:
+                    batch, served = self._agree_on_round(index, batch)
                 if not served or (served < rank_count and self._drops_uneven):
                     if batch is not NO_BATCH and not self.is_sharded and next(batches, NO_BATCH) is not NO_BATCH:
                         self._warn_of_dropping()
                     break
-                self.consumed = index + 1
+                if watch and index == 0:
+                    watch.note_first_batch(batch, self._is_indexed)
+                index = self.consumed = index + 1
                 yield batch, size, served < rank_count
                 del batch
             else:
                 next(batches, None)  # Let the loader end, as a plain loop does: a sampler may draw as it does.
+        iterator.wraps_around |= at_most is not None
+        if watch:
+            watch.end_pass()
+
+    def _begin_pass(self) -> None:
+        self._plan()
+        if self.is_seeking:
+            self._keep_growth()
+        if self._stale_copy:
+            self._stale_copy.begin_pass(self.workers_are_running)
+        if self.settings.epoch_watch:
+            self.settings.epoch_watch.begin_pass()
+
+    def _keep_growth(self) -> None:
+        """A resumed pass is as long as the saved one had become."""
+        if self._grown_to > (self._available or math.inf):
+            self._set_length(self._grown_to)
 
     def _warn_of_dropping(self) -> None:
         warn(
@@ -139,12 +219,11 @@ class DistributedLoader:
         )
 
     def _read_limit(self) -> int | None:
-        reads_all = self.full_length == self._available and loaders.is_indexed(self.loader)
-        return None if reads_all else self.length
+        return self.length
 
-    def _ranks_served(self, index: int, batch: Any) -> int:
-        """How many ranks have a batch in this round."""
-        return batch is not NO_BATCH
+    def _agree_on_round(self, index: int, batch: Any) -> tuple[Any, int]:
+        """This rank's batch, or ``NO_BATCH`` if it lies beyond the loader's length, and how many ranks have one."""
+        raise NotImplementedError
 
     def _on_round_skipped(self, index: int) -> None:
         pass
@@ -154,6 +233,7 @@ class DistributedLoader:
     def position(self, rounds: int) -> dict[str, Any]:
         """This rank's position after so many rounds of the epoch."""
         position = self._layout() | {"rounds": rounds, "offset": getattr(self._iterator.sampler, "offset", 0)}
+        position |= {"grown_to": self._grown_to} if self._grown_to else {}
         is_exact = rounds == self.consumed > 0  # Else the loader has moved on, and only a replay finds the position.
         if is_exact and self._iterator.seek:  # Still on the way to it.
             return position | self._iterator.seek.position
@@ -178,7 +258,10 @@ class DistributedLoader:
             if position["batch_size"] and (batch_size := self._layout()["batch_size"]):
                 batches = batches * position["batch_size"] // batch_size
             rounds, offset = (0, batches) if self.follows_any_layout else (batches // self.ranks.data_parallel_size, 0)
+        self.refresh()
         self.leave_out(offset)
+        self._grown_to = details.get("grown_to", 0)
+        self._keep_growth()
         self._start = self.consumed = rounds
         if rounds or offset:  # Else the start of the epoch is the position.
             self._iterator.seek = Seek(
@@ -205,14 +288,18 @@ class DistributedLoader:
 
     def leave_out(self, batches: int) -> None:
         """Start epochs so many batches into the sampler."""
-        self.consumed = 0
+        self.consumed, self._left_out, self._grown_to = 0, batches, 0
         if self._iterator.sampler is not None:
             self._iterator.sampler.offset = batches
-        if self.full_length is not None:
+        self._shorten_by_left_out()
+
+    def _shorten_by_left_out(self) -> None:
+        self.length, batches = self.full_length, self._left_out
+        if self.full_length is not None and batches:
             rank_count = self.ranks.data_parallel_size
-            total = min(self.full_length * rank_count, self._available or math.inf) if batches else None
+            total = min(self.full_length * rank_count, self._available or math.inf)
             round_off = math.floor if self._drops_uneven else math.ceil
-            self.length = self.full_length if total is None else max(0, round_off((total - batches) / rank_count))
+            self.length = max(0, round_off((total - batches) / rank_count))
 
     @property
     def restores_its_workers(self) -> bool:
@@ -236,100 +323,17 @@ class DistributedLoader:
         self._iterator.close()
 
 
-class ShardedLoader(DistributedLoader):
-    """The batches of one loader, shared out among the ranks. Nothing is padded, so the last round may be uneven."""
-
-    is_sharded = True
-
-    def _plan(self) -> int | None:
-        check_same_dataset(self.loader, self.settings.name, self.ranks)
-        rank_count, batches = self.ranks.data_parallel_size, self._available
-        if batches is not None and self._drops_uneven:
-            batches -= batches % rank_count
-        if self.settings.training:
-            available = batches and math.ceil(batches / rank_count)
-            rounds = self._limited(available)
-            # A sampler may go on where the last epoch left it, so nothing is drawn beyond the limit.
-            self._batch_limit = None if rounds is None or rounds == available else rounds * rank_count
-            return rounds
-        self._batch_limit = self._limited(batches)
-        self._drops_uneven &= self._batch_limit == batches  # A limit says exactly how many batches to take.
-        return self._batch_limit and math.ceil(self._batch_limit / rank_count)
-
-    def _recording_sampler(self) -> RecordingSampler:
-        per_worker = self.settings.prefetch_factor or self.loader.prefetch_factor or 0
-        read_ahead = self.loader.num_workers * per_worker + (self.settings.prefetch_batches or 0)
-        stride = max(16, 512 // self.ranks.data_parallel_size) + max(
-            self.ranks.gather_data_parallel(read_ahead, "opening a loader")
-        )
-        self._sampler = ShardedBatchSampler(loaders.index_sampler(self.loader), self.ranks, stride, self._batch_limit)
-        return self._sampler
-
-    def batch_index(self, round_index: int) -> int:
-        return round_index * self.ranks.data_parallel_size + self.ranks.data_parallel_rank
-
-    def _ranks_served(self, index: int, batch: Any) -> int:
-        if not self._sampler.started:
-            raise ConfigurationError(
-                f"The {self.settings.name}, a {type(self.loader).__name__}, does not walk its sampler when it is "
-                "iterated, so its batches cannot be shared out. Give it a DistributedSampler."
-            )
-        return self._sampler.ranks_served(index)
-
-    def _on_round_skipped(self, index: int) -> None:
-        self._sampler.ranks_served(index)
-
-
-class PerRankLoader(DistributedLoader):
-    """Each rank reads a loader of its own, and they may run out of batches at different times."""
-
-    _compared = False
-
-    def _plan(self) -> int | None:
-        mine = (self._available, loaders.is_indexed(self.loader))
-        lengths, indexed = zip(*self.ranks.gather_data_parallel(mine, "opening a loader"), strict=True)
-        # The length of a stream is only a claim, so streams ask each other every round.
-        self._lengths = lengths if all(indexed) and None not in lengths else None
-        if self._drops_uneven and self._lengths and max(lengths) - min(lengths) > 1 and self.ranks.is_global_zero:
-            self._warn_of_dropping()
-        return self._limited(None if None in lengths else (min if self._drops_uneven else max)(lengths))
-
-    def _read_limit(self) -> int | None:
-        return _least(self.length, self._available)
-
-    def _ranks_served(self, index: int, batch: Any) -> int:
-        if self._lengths:
-            served = sum(length > index for length in self._lengths)
-        else:
-            served = round(self.ranks.sum_data_parallel([batch is not NO_BATCH])[0])
-        if served == self.ranks.data_parallel_size and not self._compared:
-            self._compared = True
-            warn_if_same_batch(batch, self.settings.name, self.ranks)
-        return served
-
-
-def distribute(loader: Any, settings: LoaderSettings, ranks: Ranks) -> DistributedLoader:
-    """The right kind of ``DistributedLoader`` for the user's loader. All ranks call this together."""
-    if not hasattr(loader, "__iter__") or hasattr(loader, "__array__"):
-        raise ConfigurationError(
-            f"The {settings.name} is a {type(loader).__name__}. Pass a DataLoader, or another iterable of batches."
-        )
-    if ranks.data_parallel_size == 1:
-        return DistributedLoader(loader, settings, ranks)
-    return (ShardedLoader if _can_be_sharded(loader, settings) else PerRankLoader)(loader, settings, ranks)
+def can_be_sharded(loader: Any, settings: LoaderSettings) -> bool:
+    return settings.may_shard and loaders.is_indexed(loader) and not loaders.has_distributed_sampler(loader)
 
 
 def estimate_rounds(loader: Any, settings: LoaderSettings, rank_count: int) -> int | None:
     """The length that a training loader will have, if all ranks' loaders are like this one. It needs no collective."""
     batches = loaders.length_of(loader)
-    if batches and _can_be_sharded(loader, settings):
+    if batches and can_be_sharded(loader, settings):
         batches = batches // rank_count if loaders.drops_last(loader) else math.ceil(batches / rank_count)
-    return apply_limit(batches, settings.limit, settings.name) if batches != 0 else 0
+    return apply_limit(batches, settings.limit(), settings.name) if batches != 0 else 0
 
 
-def _least(*limits: int | None) -> int | None:
+def least(*limits: int | None) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
-
-
-def _can_be_sharded(loader: Any, settings: LoaderSettings) -> bool:
-    return settings.may_shard and loaders.is_indexed(loader) and not loaders.has_distributed_sampler(loader)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
+from inspect import isgeneratorfunction
 from time import perf_counter
 from types import GeneratorType
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ import torch
 
 from torchere.batches.nesting import move_to_device
 from torchere.data.loader_traits import LoaderTraits, traits_of
-from torchere.data.loaders import stop_workers
+from torchere.data.loaders import allows_variants, stop_workers
 from torchere.data.loading_thread import load_in_thread
 from torchere.data.pinning import snapshot
 from torchere.data.side_stream import BatchCopier, wait_before_loading
@@ -92,9 +93,12 @@ class Fetcher:
                 self.seconds_waited += perf_counter() - asked
 
     def _release(self, source: Iterator[Any]) -> None:
-        if not getattr(self.loader, "persistent_workers", False):
+        """Only an iterator that is known to be new is ended. Any other may be one that the loader keeps."""
+        loader: Any = self.loader
+        if allows_variants(loader) and not loader.persistent_workers:
             stop_workers(source)
-        if isinstance(source, GeneratorType) and source is not self.loader and not source.gi_running:
+        is_new = isgeneratorfunction(getattr(loader, "__iter__", None))
+        if is_new and isinstance(source, GeneratorType) and not source.gi_running:
             source.close()
 
 

@@ -1,5 +1,6 @@
 """The random generators of torch, numpy and ``random``, and their states as data that a checkpoint can hold."""
 
+import pickle
 import random
 from typing import Any
 
@@ -51,6 +52,11 @@ def raw_state_of(generator: Any) -> Any:
     if isinstance(generator, numpy.random.RandomState):
         return generator.get_state(legacy=False)
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def comparable_state_of(generator: Any) -> bytes:
+    state = raw_state_of(generator)
+    return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)
 
 
 def set_raw_state(generator: Any, state: Any) -> None:

@@ -8,12 +8,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchere.data import loaders
+from torchere.data import loaders, variants
 from torchere.data.cross_checks import checksum_of
 from torchere.data.loader_parts import LoaderParts
+from torchere.data.marks import mark_of
 from torchere.data.own_state import OwnState, is_stateful
 from torchere.data.sampler_sharding import RecordingSampler
+from torchere.data.shared_batches import SharedBatches
 from torchere.data.worker_resume import WorkerResume, can_report
+from torchere.errors import warn
 from torchere.internals.data_loading import persistent_iterator
 from torchere.seed import host_random_state, set_host_random_state
 
@@ -43,7 +46,7 @@ class Seek:
 
 
 class LoaderIterator:
-    """Iterates a variant of the user's loader, and queues what it knows of each batch in ``batch_infos``.
+    """Iterates the user's loader, or a variant of it, and queues what it knows of each batch in ``batch_infos``.
 
     Batches may be read ahead, so each entry waits there until its batch is consumed.
     """
@@ -54,37 +57,66 @@ class LoaderIterator:
         self.loader = loader
         self.parts = parts
         self.sampler = sampler
+        self._rank, self._prefetch_factor = rank, prefetch_factor
         self.batch_infos: deque[BatchInfo] = deque()
         self.limit: int | None = None
         """Batches are never read beyond this many, not even ahead."""
         self.seek: Seek | None = None
+        self.shared: SharedBatches | None = None
         self.is_read_ahead = False
-        self.has_workers = bool(getattr(loader, "num_workers", 0))
-        keeps_own_state = sampler is None and is_stateful(loader)
-        self._counts_samples = sampler is None and not keeps_own_state and loaders.can_count_samples(loader)
-        source = loaders.with_index_sampler(loader, sampler) if sampler is not None else loader
-        if self._counts_samples:
-            source = loaders.with_sample_counts(source)
-        if isinstance(source, DataLoader) and self.has_workers:
-            source = loaders.with_worker_settings(source, rank, prefetch_factor)
-        self._source = source
+        self.wraps_around = False
+        """After a sanity check has left it midway, a loader that is its own iterator is begun again when it ends."""
+        self._allows_variants = loaders.allows_variants(loader)
+        self._keeps_own_state = sampler is None and is_stateful(loader)
+        self._counts_samples = sampler is None and not self._keeps_own_state and variants.can_count_samples(loader)
+        self._tracked_read_ahead: int | None = None
         self._workers: WorkerResume | None = None
-        self.own_state = OwnState(source) if keeps_own_state else None
-        self._may_start_at_its_end = False
+        self._may_start_at_its_end = self._was_left_open = self._has_begun = self._knows_indices = False
+        self._make_source()
 
     @property
     def source(self) -> Any:
-        """The variant of the user's loader that is iterated."""
+        """The user's loader, or the variant of it that is iterated."""
         return self._workers.source if self._workers else self._source
 
-    def track_workers(self, read_ahead: int) -> None:
+    def _settings(self) -> dict[str, Any]:
+        return variants.settings_of(self.loader) if self._allows_variants else {}
+
+    def _make_source(self) -> None:
+        source = loader = self.loader
+        self._made_from, self.has_workers = self._settings(), bool(getattr(loader, "num_workers", 0))
+        if self.sampler is not None:
+            source = variants.with_index_sampler(source, self.sampler)
+        if self._counts_samples:
+            source = variants.with_sample_counts(source)
+        if self._allows_variants and self.has_workers:
+            source = variants.with_worker_settings(source, self._rank, self._prefetch_factor)
+        is_torchdatas = loaders.iterates_as_torchdatas(loader)
+        if is_torchdatas and self._has_begun:
+            source.next_iter_state = None  # The state that the user had loaded was for the first pass.
+        self._source = source
+        self.own_state = OwnState(source if is_torchdatas else loader) if self._keeps_own_state else None
+        self.track_workers(self._tracked_read_ahead)
+
+    def follow_loader(self) -> None:
+        """Between passes, take up what has changed in the user's loader. Persistent workers go on as they started."""
+        if self.sampler is not None:
+            self.sampler.source = loaders.index_sampler(self.loader)
+        if self.workers_are_running:
+            return
+        self.has_workers = bool(getattr(self.loader, "num_workers", 0))
+        if any(mark_of(value) != mark_of(self._made_from[name]) for name, value in self._settings().items()):
+            self._make_source()
+
+    def track_workers(self, read_ahead: int | None) -> None:
         """Have workers send their state with each batch, where that lets a resume skip the batches that are done."""
-        if self.sampler is not None and can_report(self._source):
+        self._tracked_read_ahead, self._workers = read_ahead, None
+        if read_ahead is not None and self.sampler is not None and can_report(self._source):
             self._workers = WorkerResume(self._source, self.sampler, self.parts, read_ahead)
 
     def __iter__(self) -> Iterator[Any]:
         may_start_at_its_end, self._may_start_at_its_end = self._may_start_at_its_end, False
-        return self._one_pass_or_the_next() if may_start_at_its_end else self._one_pass()
+        yield from self._one_pass_or_the_next() if may_start_at_its_end else self._one_pass()
 
     def _one_pass_or_the_next(self) -> Iterator[Any]:
         random_state = host_random_state()
@@ -96,13 +128,19 @@ class LoaderIterator:
     def _one_pass(self) -> Generator[Any, None, bool]:
         self.batch_infos.clear()
         seek = self.seek  # It is kept until the position is reached, in case a checkpoint is saved before that.
+        may_begin_again, self._was_left_open = self._was_left_open, isinstance(self.loader, Iterator)
         batches, catch_up = self._begin(seek)
         try:
             index = self._arrive(seek, catch_up()) if seek else 0
             sampler, can_tell_more = self.sampler, isinstance(self.loader, DataLoader) or self.own_state
             while self.limit is None or index < self.limit:
                 if (batch := next(batches, END)) is END:
-                    break
+                    # An iterator that starts anew by itself, as DALI's does, may still have owed its last pass's end.
+                    if not (may_begin_again and (index == 0 or self.wraps_around)):
+                        self._note_end()
+                        break
+                    batches, may_begin_again = self._iterate({}), False
+                    continue
                 if self._workers:
                     batch = self._workers.unpack(batch, index)
                 if sampler is not None and sampler.handed_out:
@@ -120,25 +158,42 @@ class LoaderIterator:
                 del batch
             return index == 0
         finally:
-            if not getattr(self.source, "persistent_workers", False):
+            if self._allows_variants and not self.source.persistent_workers:  # Any other may keep its iterator.
                 loaders.stop_workers(batches)
 
+    def _note_end(self) -> None:
+        self._was_left_open = False
+        if self.sampler is not None and self.sampler.handed_out:
+            warn(
+                f"Loading the samples {str(self.sampler.handed_out[0])[:80]} of {type(self.loader.dataset).__name__} "
+                "raised StopIteration, which ends a DataLoader's pass early. Look for a next() on a spent iterator in "
+                "the dataset, its transforms or the collate function."
+            )
+
     def _record_without_indices(self, batch: Any, index: int) -> Any:
-        size = None
+        size = indices = None
         if self._counts_samples:
             batch, size = batch
-        elif loaders.is_indexed(self.loader) and (full := self.loader.batch_size):
-            samples = loaders.length_of(self.loader.sampler)
-            size = full if samples is None else min(full, samples - index * full)
+        elif loaders.is_indexed(self.loader):
+            index = self.shared.batch_index(index) if self.shared else index
+            size = expected = loaders.samples_by_position(self.loader, index)
+            if not self._allows_variants:
+                size = loaders.samples_by_shape(self.loader, batch) or expected
+            if self._knows_indices and size and size == expected:
+                first = index * (loaders.batch_size_of(self.loader) or 0)
+                indices = list(range(first, first + size))
         if self.own_state:
             batch = self.own_state.unpack(batch)
-            self.batch_infos.append((size, None, self.own_state.mark() if self.is_read_ahead else None))
+            self.batch_infos.append((size, indices, self.own_state.mark() if self.is_read_ahead else None))
         else:
-            self.batch_infos.append((size, None, batch))
+            self.batch_infos.append((size, indices, batch))
         return batch
 
     def _begin(self, seek: Seek | None) -> tuple[Iterator[Any], Callable[[], Any]]:
         """The loader's iterator, and a function that takes it past the batches that are done, as ``_catch_up`` does."""
+        self._has_begun = True
+        self._knows_indices = not self._allows_variants and loaders.is_indexed(self.loader)
+        self._knows_indices = self._knows_indices and loaders.reads_in_order(self.loader)
         if self._workers:
             self._workers.begin_pass()
         if seek is None:
@@ -157,7 +212,12 @@ class LoaderIterator:
         return batches, partial(self._catch_up, batches, with_indices_at_hand)
 
     def _iterate(self, position: dict[str, Any]) -> Iterator[Any]:
-        return self.own_state.begin(position) if self.own_state else iter(self.source)
+        if self.own_state:
+            self.own_state.begin(position)
+        begin: Callable[[], Iterator[Any]] = partial(iter, self.source)
+        if self.has_workers and not self._allows_variants and isinstance(self.loader, DataLoader):
+            begin = partial(variants.iterate_with_worker_settings, self.loader, self._rank, self._prefetch_factor)
+        return self.shared.own_share(begin, is_resumed=bool(position)) if self.shared else begin()
 
     def _catch_up(self, batches: Iterator[Any], seek: Seek) -> Any:
         """Pass over the batches that are done. Returns what the last can be checked by."""
@@ -221,7 +281,7 @@ class LoaderIterator:
 
     @property
     def workers_are_running(self) -> bool:
-        return bool(getattr(self.source, "persistent_workers", False) and persistent_iterator(self.source))
+        return getattr(self.source, "persistent_workers", False) and persistent_iterator(self.source) is not None
 
     def close(self) -> None:
         self.batch_infos.clear()

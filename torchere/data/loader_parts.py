@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchere.data import generators
 from torchere.data.generators import GeneratorState
+from torchere.data.loaders import allows_variants, samplers_of
 from torchere.data.object_state import Kept, ObjectState
 from torchere.data.own_state import is_stateful
+from torchere.data.random_states import RandomStates
 from torchere.data.reachable import Search
 from torchere.internals.data_loading import attributes_without_iterator
 
@@ -61,6 +63,14 @@ class LoaderParts:
     def _generators(self) -> dict[str, Any]:
         return self._generators_for_loading | self._generators_for_sampling
 
+    @property
+    def sampling_states(self) -> RandomStates:
+        return RandomStates(self._generators_for_sampling)
+
+    @property
+    def all_states(self) -> RandomStates:
+        return RandomStates(self._generators)
+
     def generator_states(self, only_for_loading: bool = False) -> dict[str, GeneratorState]:
         chosen = self._generators_for_loading if only_for_loading else self._generators
         return {path: generators.state_of(generator) for path, generator in chosen.items()}
@@ -106,7 +116,27 @@ class LoaderParts:
             is_sampler = path in found and hasattr(type(part), "__iter__")
             kept = Kept.INDICES if is_sampler else Kept.SCALARS if is_stream or has_state_dict else Kept.NOTHING
             objects[path] = ObjectState(part, kept, uses_state_dict=has_state_dict and not is_stateful(self._loader))
+        loader = self._loader
+        if isinstance(loader, DataLoader) and not allows_variants(loader) and not is_stateful(loader):
+            objects["loader"] = ObjectState(loader, Kept.INDICES, uses_state_dict=False)  # It may count its passes.
         return objects
+
+    @property
+    def outside(self) -> tuple[Any, ...]:
+        """What the loader may refer to, and is no part of it."""
+        return (self.trainer, *self._owners)
+
+    def with_set_epoch(self) -> list[Any]:
+        """The outermost objects that have a ``set_epoch``, but for the samplers, which the Trainer tells itself."""
+        told, found = set(map(id, samplers_of(self._loader))), []
+        covered: tuple[str, ...] = ()
+        for path, part in ({"self": self._loader} | self._loading.found).items():
+            is_outside = any(part is owner for owner in self._owners)
+            if path.startswith(covered) or not (is_outside or hasattr(type(part), "set_epoch")):
+                continue
+            covered += (f"{path}.", f"{path}[")
+            found += [] if is_outside or id(part) in told else [part]
+        return found
 
     def _may_have_state(self, part: Any) -> bool:
         """Samples, of which there may be millions, are not watched: only what iterates, loads or is called."""

@@ -10,17 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils import data
 
-from torchere.data.loaders import is_indexed, samplers_of
+from torchere.data.loaders import STOCK_SAMPLERS, is_indexed, samplers_of
 from torchere.internals.data_loading import iterates_as_a_dataloader
-
-_STOCK_SAMPLERS = (
-    data.BatchSampler,
-    data.DistributedSampler,
-    data.RandomSampler,
-    data.SequentialSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
 
 
 @dataclass(frozen=True)
@@ -57,5 +48,5 @@ def _runs_only_in_workers(loader: data.DataLoader[Any]) -> bool:
     Without workers not even a ``TensorDataset`` can be read early: the step may write new labels into it.
     """
     samplers = samplers_of(loader) if is_indexed(loader) else []
-    are_stock = all(type(sampler) in _STOCK_SAMPLERS for sampler in samplers)
+    are_stock = all(type(sampler) in STOCK_SAMPLERS for sampler in samplers)
     return loader.num_workers > 0 and are_stock and not any(getattr(s, "generator", None) for s in samplers)

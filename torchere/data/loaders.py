@@ -1,17 +1,29 @@
-"""Looking into a user's loader, and making the variants of it that a run iterates.
+"""Looking into a user's loader and its samplers."""
 
-The user's loader is never changed or rebuilt from its arguments: each variant is a shallow copy.
-"""
-
-import copy
-from collections.abc import Callable
-from functools import partial
+import sys
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+import numpy
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from torchere.data.workers import start_worker, worker_context
-from torchere.internals.data_loading import forget_persistent_iterator, persistent_iterator, shut_down_workers
+from torchere.batches.nesting import tensors_in
+from torchere.internals.data_loading import (
+    forget_persistent_iterator,
+    iterates_as_a_dataloader,
+    persistent_iterator,
+    shut_down_workers,
+)
+
+STOCK_SAMPLERS = (
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
 
 
 def length_of(loader: Any) -> int | None:
@@ -26,6 +38,16 @@ def is_indexed(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
+def iterates_as_torchdatas(loader: Any) -> bool:
+    package = sys.modules.get("torchdata.stateful_dataloader")  # A loader of its class has imported it.
+    return package is not None and iterates_as_a_dataloader(loader, package.StatefulDataLoader)
+
+
+def allows_variants(loader: Any) -> bool:
+    """Whether this loader's batches are known to follow from its attributes alone, so that a copy gives the same."""
+    return iterates_as_a_dataloader(loader) or iterates_as_torchdatas(loader)
+
+
 def samplers_of(loader: Any) -> list[Any]:
     """The loader's samplers, and those that they wrap."""
     found: dict[int, Any] = {}
@@ -35,6 +57,14 @@ def samplers_of(loader: Any) -> list[Any]:
             found |= {id(inner): inner for part in getattr(sampler, "loaders", ()) for inner in samplers_of(part)}
             sampler = getattr(sampler, "sampler", None)
     return list(found.values())
+
+
+def has_stock_samplers(loader: Any) -> bool:
+    """Whether no user's code chooses the indices. A pass then has the loader's length, and is drawn at once."""
+    known: tuple[type, ...] = (*STOCK_SAMPLERS, list, tuple, range, Tensor, numpy.ndarray)
+    if package := sys.modules.get("torchdata.stateful_dataloader.sampler"):
+        known += (package.BatchSampler, package.RandomSampler, package.StatefulDistributedSampler)
+    return all(type(sampler) in known for sampler in samplers_of(loader))
 
 
 def has_distributed_sampler(loader: Any) -> bool:
@@ -50,38 +80,32 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def with_index_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    return variant_of(loader, in_order=True, **{name: sampler})
+def batch_size_of(loader: DataLoader[Any]) -> int | None:
+    """Of a loader that made its batch sampler itself. That sampler's size can be changed, and the loader's cannot."""
+    return loader.batch_size and getattr(loader.batch_sampler, "batch_size", loader.batch_size)
 
 
-def unshuffled(loader: Any) -> Any:
-    """The same batches in every epoch, if the loader made its batch sampler itself."""
-    if not is_indexed(loader) or not loader.batch_size:
-        return loader
-    in_order = SequentialSampler(loader.dataset)
-    return variant_of(
-        loader, sampler=in_order, batch_sampler=BatchSampler(in_order, loader.batch_size, loader.drop_last)
-    )
+def samples_by_position(loader: DataLoader[Any], index: int) -> int | None:
+    """The number of samples in an indexed loader's batch of that index, where all but the last are full."""
+    if not (full := batch_size_of(loader)):
+        return None
+    left = (length_of(loader.sampler) or 0) - index * full
+    return left if 0 < left < full else full
 
 
-def can_count_samples(loader: Any) -> bool:
-    """Whether this is a stock DataLoader that collates the samples of a stream."""
-    is_stock = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    return is_stock and not is_indexed(loader) and loader.batch_size is not None
+def samples_by_shape(loader: DataLoader[Any], batch: Any) -> int | None:
+    """The number of samples in a batch that torch's own collate function has stacked."""
+    if loader.collate_fn is not data.default_collate:
+        return None
+    lengths = {len(tensor) for tensor in tensors_in(batch) if tensor.ndim}
+    return lengths.pop() if len(lengths) == 1 else None
 
 
-def with_sample_counts(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A loader that yields ``(batch, number of samples)``."""
-    return variant_of(loader, collate_fn=partial(_collate_and_count, loader.collate_fn))
-
-
-def with_worker_settings(loader: DataLoader[Any], rank: int, prefetch_factor: int | None) -> DataLoader[Any]:
-    """Its workers surely start, outlast a pre-emption signal and, unless ``rank`` is 0, draw numbers of their own."""
-    start = partial(start_worker, rank, loader.worker_init_fn)
-    variant = variant_of(loader, worker_init_fn=start, prefetch_factor=prefetch_factor or loader.prefetch_factor)
-    variant.multiprocessing_context = worker_context(loader.multiprocessing_context)
-    return variant
+def reads_in_order(loader: DataLoader[Any]) -> bool:
+    """Whether it has a batch for each of its sampler's, and that walks the dataset from start to end."""
+    kinds = [type(sampler) for sampler in samplers_of(loader)]
+    is_sequential = bool(loader.batch_size) and kinds == [data.BatchSampler, data.SequentialSampler]
+    return is_sequential and length_of(loader) == length_of(loader.batch_sampler)
 
 
 def stop_workers(owner: Any) -> None:
@@ -91,15 +115,3 @@ def stop_workers(owner: Any) -> None:
         forget_persistent_iterator(owner)
     else:
         shut_down_workers(owner)
-
-
-def _collate_and_count(collate: Callable[[Any], Any], samples: list[Any]) -> tuple[Any, int]:
-    return collate(samples), len(samples)
-
-
-def variant_of(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    """A shallow copy with these attributes changed. It does not share the loader's persistent workers."""
-    variant = copy.copy(loader)
-    vars(variant).update(changes)  # DataLoader.__setattr__ refuses new samplers.
-    forget_persistent_iterator(variant)
-    return variant

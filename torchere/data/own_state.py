@@ -1,15 +1,14 @@
 """Loaders that can save their position, such as torchdata's StatefulDataLoader, and what their states leave out."""
 
 import pickle
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from torchere.data.loaders import is_indexed
+from torchere.data.loaders import is_indexed, iterates_as_torchdatas
 from torchere.plain_values import NotPlainError, from_plain, to_plain
 from torchere.seed import host_random_state, set_host_random_state
 
@@ -19,7 +18,7 @@ def is_stateful(value: Any) -> bool:
 
 
 class OwnState:
-    """``source`` is the user's loader, or our copy of it if it has workers."""
+    """``source`` is the user's loader, or our variant of torchdata's if it has workers."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -30,7 +29,7 @@ class OwnState:
         self._unloaded: Any = None
         # With any other stream the loader does it all again, random draws included.
         self.tracks_workers = has_workers and (is_indexed(source) or is_stateful(data))
-        self.tracks_workers &= _iterates_as_torchdatas(source) and source.snapshot_every_n_steps == 1
+        self.tracks_workers &= iterates_as_torchdatas(source) and source.snapshot_every_n_steps == 1
         self._of_workers: dict[int, bytes] = {}
         """Each worker's random state after the latest batch that was read from it."""
         if self.tracks_workers:
@@ -44,8 +43,8 @@ class OwnState:
 
     # Within an epoch
 
-    def begin(self, position: dict[str, Any]) -> Iterator[Any]:
-        """A pass over the loader, from the position in ``position`` if that has one."""
+    def begin(self, position: dict[str, Any]) -> None:
+        """Make the loader's next pass start from the position in ``position``, if that has one."""
         unloaded, self._unloaded = self._unloaded, None
         self._of_workers.clear()
         self._of_workers.update({worker: pickle.dumps(s) for worker, s in position.get("workers", {}).items()})
@@ -54,8 +53,6 @@ class OwnState:
         if position.get("loader") is not None:
             self._unloaded = self._data.state_dict() if self._is_told_its_epoch else None
             self._source.load_state_dict(from_plain(position["loader"]))
-        batches: Iterator[Any] = iter(self._source)
-        return batches
 
     def unpack(self, item: Any) -> Any:
         """The batch in what the loader yielded."""
@@ -86,11 +83,6 @@ class OwnState:
     def carry_over(self, state: Any) -> None:
         if self._data is not None:
             self._data.load_state_dict(from_plain(state))
-
-
-def _iterates_as_torchdatas(loader: Any) -> bool:
-    package = sys.modules.get("torchdata.stateful_dataloader")  # A loader of its class has imported it.
-    return package is not None and type(loader).__iter__ is package.StatefulDataLoader.__iter__
 
 
 def _collate_with_random_state(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, int, bytes]:

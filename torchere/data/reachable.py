@@ -54,7 +54,7 @@ class Search:
                     return
                 seen.add(id(value))
                 self.found[path] = value
-                waiting.append(_parts_of(path, value))
+                waiting.append(parts_of(path, value))
 
 
 def _is_only_data(value: Any) -> bool:
@@ -69,7 +69,7 @@ def _is_only_data(value: Any) -> bool:
     return False
 
 
-def _parts_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def parts_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if is_generator(value) or issubclass(type(value), (ModuleType, torch.Tensor)):
         return
     if issubclass(type(value), type):

@@ -80,49 +80,72 @@ class RecordingSampler:
         return len(self.source)  # type: ignore[arg-type]
 
 
+class Mirror(Protocol):
+    """What ``ShardedBatchSampler`` needs of ``sampler_mirror.py``."""
+
+    def before_beginning(self, begin: Callable[[], Iterator[Any]]) -> None: ...
+
+    def before_drawing(self) -> None: ...
+
+    def follow(self, of_first_rank: list[Any], asked_for: int) -> None: ...
+
+
 class ShardedBatchSampler(RecordingSampler):
     """Yields only this rank's batches.
 
-    Rank 0 alone walks the sampler and tells the others, so they agree whatever it draws its order from.
-    It does so ``stride`` rounds at a time and one stride ahead, so an endless sampler works, and so that
-    the ranks meet at fixed rounds and not whenever their workers happen to ask for more.
+    Rank 0 walks the sampler and tells the others, so they agree whatever it draws its order from. It draws ``lead``
+    rounds at first, and then ``stride`` more every ``stride`` rounds. So an endless sampler works, and the ranks meet
+    at fixed rounds and not whenever their workers happen to ask for more.
+
+    A ``lead`` of 0 is for loaders that read nothing ahead. Each round is then drawn when its batch is asked for.
     """
 
-    def __init__(self, sampler: Iterable[Any], ranks: Ranks, stride: int, limit: int | None = None) -> None:
+    def __init__(self, sampler: Iterable[Any], ranks: Ranks, stride: int = 1) -> None:
         super().__init__(sampler)
         self._ranks = ranks
-        self._stride = stride
-        self._limit = limit
+        self.stride, self.lead = stride, 2 * stride
+        self.limit: int | None = None
+        self.mirror: Mirror | None = None
         self._own_batches: deque[Any] = deque()
         self._shared_count = 0
         self._finished = False
-        self.started = False
 
     def ranks_served(self, round_index: int) -> int:
         """How many ranks get a batch in this round. Every rank asks once a round, in order."""
-        if round_index and round_index % self._stride == 0:
-            self._share_out(self._stride)
+        if self.lead and round_index and round_index % self.stride == 0:
+            self._share_out(self.stride)
         rank_count = self._ranks.data_parallel_size
         return max(0, min(rank_count, self._shared_count - round_index * rank_count))
 
+    def _begin(self) -> Iterator[Any]:
+        return islice(self.source, self.offset, self.limit)
+
     def _draw(self) -> Iterator[Any]:
-        self._remaining = islice(self.source if self._ranks.data_parallel_rank == 0 else (), self.offset, self._limit)
+        if self.mirror:
+            self.mirror.before_beginning(self._begin)
+        self._remaining = self._begin() if self._ranks.data_parallel_rank == 0 else iter(())
         return self._own_share()
 
     def _own_share(self) -> Iterator[Any]:
         self._own_batches.clear()
-        self._shared_count, self._finished, self.started = 0, False, True
-        self._share_out(2 * self._stride)
+        self._shared_count, self._finished = 0, False
+        self._share_out(self.lead or 1)
         while self._own_batches:
             yield self._own_batches.popleft()
+            if not self.lead:
+                self._share_out(1)
 
     def _share_out(self, rounds: int) -> None:
         if self._finished:
             return
         rank, rank_count = self._ranks.data_parallel_rank, self._ranks.data_parallel_size
+        if self.mirror:
+            self.mirror.before_drawing()
         # Copied, because a sampler may fill the same list again for each batch.
         drawn = [copy.copy(indices) for indices in islice(self._remaining, rounds * rank_count)]
         batches = self._ranks.broadcast(drawn)
+        if self.mirror:
+            self.mirror.follow(batches, rounds * rank_count)
         self._own_batches.extend(batches[rank::rank_count])
         self._shared_count += len(batches)
         self._finished = len(batches) < rounds * rank_count

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from torchere.data import loaders
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.sampler_sharding import RecordingSampler
+from torchere.data.variants import variant_of
 from torchere.data.worker_reports import Report, Reporter, WorkerStart
 from torchere.internals.data_loading import iterates_as_a_dataloader, persistent_iterator
 
@@ -34,7 +35,7 @@ Checkpointed = dict[str, Any]
 
 def can_report(loader: Any) -> bool:
     """Whether it is known that this indexed loader gives its batches to its workers in turn, through ``collate_fn``."""
-    return iterates_as_a_dataloader(loader) and loader.num_workers > 0 and not hasattr(type(loader), "collate_fn")
+    return iterates_as_a_dataloader(loader) and loader.num_workers > 0
 
 
 class WorkerResume:
@@ -53,7 +54,7 @@ class WorkerResume:
         loader = self._loader
         assert loader.worker_init_fn is not None
         reporter = Reporter(loader.worker_init_fn, loader.collate_fn, (self._parts.trainer,), starts)
-        return loaders.variant_of(loader, worker_init_fn=reporter.start, collate_fn=reporter.collate, **changes)
+        return variant_of(loader, worker_init_fn=reporter.start, collate_fn=reporter.collate, **changes)
 
     # Saving
 

@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 
-def iterates_as_a_dataloader(loader: Any) -> bool:
-    """Whether this is a DataLoader, or a subclass that leaves the iteration as it is."""
-    names = ("__iter__", "_get_iterator", "_index_sampler")
-    return all(getattr(type(loader), name, None) is getattr(DataLoader, name) for name in names)
+def iterates_as_a_dataloader(loader: Any, base: type = DataLoader) -> bool:
+    """Whether this is a ``base``, or a subclass that leaves the iteration as it is."""
+    names = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+    return all(getattr(type(loader), name, None) is getattr(base, name) for name in names)
 
 
 def persistent_iterator(loader: Any) -> Any:
@@ -22,6 +22,11 @@ def persistent_iterator(loader: Any) -> Any:
 def forget_persistent_iterator(loader: DataLoader[Any]) -> None:
     """Make the next pass start new workers."""
     loader._iterator = None
+
+
+def forget_iterator_for_state_dict(loader: Any) -> None:
+    """torchdata's loader makes an iterator if ``state_dict`` is called before a pass, and expects it in that pass."""
+    loader._initial_iter_for_state_dict = False
 
 
 def attributes_without_iterator(loader: DataLoader[Any]) -> dict[str, Any]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from torchere.data.distributed_loader import DistributedLoader, distribute
+from torchere.data.distributed_loader import DistributedLoader
+from torchere.data.distribution import distribute
+from torchere.data.epoch_watch import EpochWatch
 from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Stage
 
@@ -20,6 +23,8 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
         self._trainer = trainer
         self.sources = sources
         self.after_transfer = sources.hook("on_after_batch_transfer")
+        self._opened: set[Stage] = set()
+        self._epoch_watch = EpochWatch()
 
     @property
     def train(self) -> DistributedLoader:
@@ -27,10 +32,37 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
 
     def open(self, *stages: Stage) -> None:
         """All ranks call this together."""
+        trainer = self._trainer
         for stage in stages:
             self.close(stage)
-            given = self.sources.open(stage, self._trainer)
-            self[stage] = [distribute(loader, settings, self._trainer.strategy) for loader, settings in given]
+            watch = self._epoch_watch if stage == TRAIN and trainer.is_global_zero else None
+            self[stage] = [
+                distribute(
+                    loader, replace(settings, is_first=stage not in self._opened, epoch_watch=watch), trainer.strategy
+                )
+                for loader, settings in self.sources.open(stage, trainer)
+            ]
+            self._opened |= {stage} if self[stage] else set()
+            self._warn_if_replaced(stage)
+
+    def refresh(self, stage: Stage) -> None:
+        """Between passes, follow what hooks have changed: the limit, the list of loaders, and each loader's length.
+
+        All ranks call this together. Only the training loader is sure to stay the same object.
+        """
+        listed = None if stage == TRAIN else self.sources.listed(stage, self._trainer)
+        if listed is not None and list(map(id, listed)) != [id(each.loader) for each in self[stage]]:
+            self.open(stage)
+            return
+        for loader in self[stage]:
+            loader.refresh()
+        self._warn_if_replaced(stage)
+
+    def _warn_if_replaced(self, stage: Stage) -> None:
+        trainer = self._trainer
+        is_asked_again = trainer.reload_dataloaders_every_n_epochs and trainer.state.fn == "fit"
+        if self[stage] and trainer.is_global_zero and not is_asked_again:
+            self.sources.warn_if_replaced(stage, [each.loader for each in self[stage]])
 
     def reload(self) -> None:
         """Ask the user's hooks for the loaders of ``fit`` again."""
@@ -38,6 +70,9 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
         self.open(TRAIN, VALIDATE)
 
     def close(self, *stages: Stage) -> None:
+        """Without ``stages``, the run is over."""
         for stage in stages or self:
             for loader in self[stage]:
                 loader.close()
+        if not stages and not self._trainer.interrupted:
+            self._epoch_watch.warn_if_untold()

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
-from torchere.data.combined import CombinedLoader
+from torchere.configs import is_config, to_builtin
+from torchere.data.combined import CombinedLoader, loaders_in
 from torchere.data.distributed_loader import LoaderSettings
-from torchere.data.loaders import unshuffled
+from torchere.data.loaders import allows_variants, is_indexed
+from torchere.data.origins import Origins
+from torchere.data.variants import Unshuffled
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, overrides
@@ -36,6 +40,7 @@ class Sources:
         self.datamodule = datamodule
         self._given = {stage: loader for stage, loader in given.items() if loader is not None}
         self._made: dict[Stage, Any] = {}
+        self._origins: dict[Stage, Origins] = {}
         self.unused: set[Stage] = set()
         """Stages that have a loader but no step."""
 
@@ -50,7 +55,8 @@ class Sources:
         """The loader or loaders as the user gave them. A hook is asked once, until ``forget``."""
         if stage not in self._made:
             make = self.hook(f"{stage.short}_dataloader")
-            self._made[stage] = self._given[stage] if stage in self._given else make() if make else None
+            made = self._given[stage] if stage in self._given else make() if make else None
+            self._made[stage] = to_builtin(made) if is_config(made) else made  # Hydra builds several into a config.
         return self._made[stage]
 
     def peek(self, stage: Stage) -> Any:
@@ -58,14 +64,32 @@ class Sources:
 
     def forget(self) -> None:
         self._made.clear()
+        self._origins.clear()
+
+    def listed(self, stage: Stage, trainer: Trainer) -> list[Any]:
+        """The loaders that the stage reads one after another."""
+        if not getattr(trainer, f"limit_{stage.short}_batches") or stage in self.unused or not self.has(stage):
+            return []
+        return _as_list(self.get(stage), stage, may_be_absent=stage.short == "val" and trainer.state.fn == "fit")
+
+    def warn_if_replaced(self, stage: Stage, loaders: list[Any]) -> None:
+        """The stage's hook is not asked again, so it does not help to replace what it has made its ``loaders`` from."""
+        name = f"{stage.short}_dataloader"
+        if stage in self._given or (hook := self.hook(name)) is None:
+            return
+        if stage not in self._origins:
+            self._origins[stage] = Origins(hook, self._made.get(stage), [p for one in loaders for p in loaders_in(one)])
+        elif replaced := self._origins[stage].take_replaced(hook):
+            warn(
+                f"{replaced} was replaced, but {name}() is asked only once, so the run goes on with the loader that it "
+                "has. Pass Trainer(reload_dataloaders_every_n_epochs=1), or change that loader itself."
+            )
 
     def open(self, stage: Stage, trainer: Trainer) -> list[tuple[Any, LoaderSettings]]:
         """Each loader of the stage, with how to read it."""
-        limit = getattr(trainer, f"limit_{stage.short}_batches")
-        if not limit or stage in self.unused or not self.has(stage):
-            return []
-        loaders = _as_list(self.get(stage), stage, may_be_absent=stage.short == "val" and trainer.state.fn == "fit")
-        loaders = list(map(unshuffled, loaders)) if trainer.overfit_batches and stage == TRAIN else loaders
+        limit, loaders = partial(getattr, trainer, f"limit_{stage.short}_batches"), self.listed(stage, trainer)
+        if trainer.overfit_batches and stage == TRAIN:
+            loaders = [_unshuffled(loader, trainer) for loader in loaders]
         lacks_workers = not all(getattr(loader, "num_workers", 0) for loader in loaders)
         if trainer.dataloader_prefetch_factor and lacks_workers and trainer.is_global_zero:
             warn(
@@ -92,6 +116,20 @@ class Sources:
             )
             for index, loader in enumerate(loaders)
         ]
+
+
+def _unshuffled(loader: Any, trainer: Trainer) -> Any:
+    """The same batches in every epoch, if the loader made its batch sampler itself."""
+    if not is_indexed(loader) or not loader.batch_size:
+        return loader
+    if allows_variants(loader):
+        return Unshuffled(loader)
+    if type(loader.sampler) is not SequentialSampler and trainer.is_global_zero:
+        warn(
+            f"overfit_batches cannot turn off the shuffling of a {type(loader).__name__}, which iterates in a way of "
+            "its own, so epochs may have different batches. Build it with shuffle=False."
+        )
+    return loader
 
 
 def _batches_ahead(trainer: Trainer, loader: Any) -> int | None:

@@ -1,0 +1,95 @@
+"""Sharing out the batches of a loader that iterates in a way of its own, so that its sampler says nothing of them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from torchere.batches.nesting import map_tensors, move_to_device
+from torchere.data.batch_checksum import sampled_checksum
+from torchere.data.loader_parts import LoaderParts
+from torchere.data.sampler_sharding import Ranks
+from torchere.errors import warn
+
+_used: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""The loaders that have been shared out before. One that keeps its place has drawn apart on the ranks since."""
+
+
+class SharedBatches:
+    """Every rank iterates the whole loader, and rank r keeps batches r, r+W, ...
+
+    Rank 0's batches count: a rank whose own comes out differently is sent rank 0's. To make that rare, all ranks begin
+    a pass from rank 0's random state. Reading a batch is a collective, so nothing may read ahead.
+    """
+
+    def __init__(self, loader: Any, parts: LoaderParts, name: str, ranks: Ranks, compares: bool) -> None:
+        self._parts, self._name, self._ranks = parts, name, ranks
+        self._compares = compares and id(loader) not in _used
+        _used[id(loader)] = loader
+        self.limit: int | None = None
+        self._served = 0
+
+    def ranks_served(self, round_index: int) -> int:
+        """How many ranks have a batch in the round that was read last. Every rank asks once a round."""
+        served, self._served = self._served, 0
+        return served
+
+    def batch_index(self, round_index: int) -> int:
+        return round_index * self._ranks.data_parallel_size + self._ranks.data_parallel_rank
+
+    def own_share(self, begin: Callable[[], Iterator[Any]], is_resumed: bool) -> Iterator[Any]:
+        self._compares &= not is_resumed
+        with self._drawing_as_rank_zero():
+            return self._rounds(islice(begin(), self.limit))
+
+    def _drawing_as_rank_zero(self) -> AbstractContextManager[None]:
+        random = self._parts.all_states
+        states = self._ranks.broadcast(random.now())
+        return random.borrowed(states) if self._ranks.data_parallel_rank else nullcontext()
+
+    def _rounds(self, batches: Iterator[Any]) -> Iterator[Any]:
+        with self._drawing_as_rank_zero():
+            read = self._read(batches)
+        while True:
+            own, served = self._exchange(*read)
+            self._served = served
+            del read
+            if own:
+                yield own.pop()
+            if served < self._ranks.data_parallel_size:
+                return
+            read = self._read(batches)
+
+    def _read(self, batches: Iterator[Any]) -> tuple[dict[int, Any], list[int | None]]:
+        """The next round: by rank, the batches that this rank may need, and the checksums of all."""
+        rank, kept, checksums = self._ranks.data_parallel_rank, {}, []
+        for place, batch in enumerate(islice(batches, self._ranks.data_parallel_size)):
+            checksums.append(sampled_checksum(batch))
+            if rank in (0, place):
+                kept[place] = map_tensors(batch, torch.Tensor.clone)  # The loader may fill the same buffer again.
+        return kept, checksums
+
+    def _exchange(self, kept: dict[int, Any], checksums: list[int | None]) -> tuple[list[Any], int]:
+        """A list with this rank's batch, if it has one, and how many ranks have one."""
+        rank, of_ranks = self._ranks.data_parallel_rank, self._ranks.gather_data_parallel(checksums, "reading a loader")
+        first = of_ranks[0]
+        if self._compares:
+            self._compares = False
+            self._warn_if_apart(of_ranks)
+        lacking = [r for r in range(1, len(first)) if first[r] is None or of_ranks[r][r : r + 1] != [first[r]]]
+        if lacking:
+            sent = {r: move_to_device(kept[r], torch.device("cpu")) for r in lacking} if rank == 0 else {}
+            kept |= self._ranks.broadcast(sent)
+        return [kept[rank]] if rank < len(first) else [], len(first)
+
+    def _warn_if_apart(self, of_ranks: list[list[int | None]]) -> None:
+        first, *others = map(set, of_ranks)
+        if first and all(map(first.isdisjoint, others)) and self._ranks.is_global_zero:
+            warn(
+                f"The {self._name} gives each rank other batches, even from the same random state. Only rank 0's are "
+                "shared out. If each rank has a share of its own, pass Trainer(use_distributed_sampler=False). "
+                "If it shuffles when it is built, call seed_everything() before that."
+            )
