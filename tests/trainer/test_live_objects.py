@@ -221,11 +221,18 @@ def fit_assigning(name, value, step=2, hook="on_train_batch_end", model=None, **
         ("max_steps", 4, 4, []),
         ("val_check_interval", 2, 12, [2, 4, 6, 8, 10, 12]),
         ("check_val_every_n_epoch", 2, 12, [12]),
+        ("limit_val_batches", 0, 12, []),
+        ("limit_train_batches", 3, 9, [6, 9]),
         ("accumulate_grad_batches", 2, 7, [4, 7]),
     ],
 )
 def test_a_setting_takes_effect(name, value, steps, validations):
     assert fit_assigning(name, value) == (steps, validations)
+
+
+def test_validation_is_switched_on_and_an_epoch_sets_its_own_length():
+    assert fit_assigning("limit_val_batches", 1.0, 8, limit_val_batches=0) == (12, [12])
+    assert fit_assigning("limit_train_batches", 2, 6, "on_train_epoch_start") == (8, [6, 8])
 
 
 def test_loss_weighting_and_anomaly_detection_take_effect():
@@ -248,6 +255,8 @@ def test_loss_weighting_and_anomaly_detection_take_effect():
         ("max_time", "00:00:00:01"),
         ("enable_checkpointing", False),
         ("lr_schedulers", []),
+        ("train_dataloader", loader()),
+        ("precision", 16),
         ("accumulate_grad_batches", 0),
         ("gradient_clip_algorithm", "nrom"),
         ("limit_val_batches", -1),

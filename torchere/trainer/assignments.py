@@ -31,19 +31,26 @@ _FIXED_ONCE_BATCHES_FLOW = dict.fromkeys(
     ("use_distributed_sampler", "prefetch_batches", "dataloader_prefetch_factor", "sync_batchnorm"),
     "Pass it to the Trainer, or assign it in setup.",
 )
-_NEVER_READ = {
+_NOT_STORED = {
     **dict.fromkeys(
         ("max_time", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"),
         "It only chooses the callbacks. Change trainer.callbacks.",
     ),
-    **dict.fromkeys(("devices", "plugins", "compile", "amp_backend", "amp_level"), "Pass it to a new Trainer."),
+    **dict.fromkeys(
+        ("strategy", "precision", "devices", "num_nodes", "plugins", "compile", "amp_backend", "amp_level"),
+        "Pass it to a new Trainer.",
+    ),
+    **dict.fromkeys(
+        ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders", "datamodule"),
+        "Change that object, or return another loader from its hook, with reload_dataloaders_every_n_epochs.",
+    ),
     "lr_schedulers": "Assign trainer.lr_scheduler_configs.",
 }
 
 
 def checked(trainer: Trainer, name: str, value: Any) -> Any:
     """The value to store. Raises if the run under way would ignore it, or misread it."""
-    refused = _FIXED_FOR_THE_RUN | _NEVER_READ | (_FIXED_ONCE_BATCHES_FLOW if trainer.state.stage else {})
+    refused = _FIXED_FOR_THE_RUN | _NOT_STORED | (_FIXED_ONCE_BATCHES_FLOW if trainer.state.stage else {})
     if name in refused and value != vars(trainer).get(name):
         raise ConfigurationError(f"trainer.{name} cannot be changed during {trainer.state.fn}. {refused[name]}")
     if name in _LIMITS or name == "val_check_interval":

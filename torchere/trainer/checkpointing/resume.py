@@ -188,6 +188,7 @@ class ResumedLoopState(LoopState):
         if progress.phase <= Phase.VALIDATION:
             loader.set_epoch(progress.epoch)
             self._repeat_epoch_start()
+            self._loaders.refresh(TRAIN)
         self._load_replaced_optimizers()
         self._load_flags_and_metrics()
         self._ranks = []

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchere.batches.nesting import map_tensors, tensors_in
 from torchere.batches.splitting import Share, current_share
 from torchere.devices import has_streams
+from torchere.distributed import metric_sync
 from torchere.errors import ConfigurationError, warn
 from torchere.internals.torchmetrics import forget_computed_value, last_forward_value
 from torchere.loggers.writing import write_metrics
@@ -228,6 +229,7 @@ class Metrics:
 
     def _compute(self, total: Total) -> Tensor:
         metric: Any = self._trainer.lightning_module.get_submodule(total.metric_path or "")
+        metric_sync.install(metric, self._trainer.strategy.gather_data_parallel)  # A hook may have made it.
         forget_computed_value(metric)  # A rank that answered from its cache would not join the others' sync.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method of metric .* was called before")

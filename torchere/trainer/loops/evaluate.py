@@ -69,6 +69,7 @@ class EvaluationLoop:
             with self.evaluating(stage):
                 hooks.start()
                 hooks.epoch_start()
+                self.loaders.refresh(stage)
                 self.run_batches(stage, after_round, limit=trainer.num_sanity_val_steps if is_sanity_check else -1)
                 hooks.end.schedule()
                 metrics.reduce_epoch()

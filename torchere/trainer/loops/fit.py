@@ -87,6 +87,7 @@ class FitLoop:
             progress.phase = Phase.BATCHES
             loader.set_epoch(progress.epoch)
             self.train_hooks.epoch_start()
+            self.loaders.refresh(TRAIN)
             self.state.note_epoch_start()
             reuse.check_carried_state(self.trainer)
         if progress.phase == Phase.BATCHES:
@@ -98,6 +99,7 @@ class FitLoop:
             else:
                 self._end_epoch_early()
         if progress.phase == Phase.VALIDATION:
+            self.validation.follow_settings()
             if self.validation.is_due_at_epoch_end():
                 self._validate()
             progress.phase = Phase.DECISIONS
@@ -161,7 +163,8 @@ class FitLoop:
         with closing(self.state.rounds_of(loader)) as rounds:
             while True:
                 if self.validation.is_outdated:
-                    interval, self.validation.is_outdated = self.validation.interval(), False
+                    self.validation.follow_settings()
+                    interval = self.validation.interval()
                 if progress.rounds != loader.length:  # After the last round, the epoch's schedulers step first.
                     if interval and self.validation.is_due_within_epoch(interval):
                         self._validate()

@@ -19,7 +19,13 @@ class ValidationSchedule:
         self._progress = trainer.progress
         self._loaders = loaders
         self.is_outdated = False
-        """Whether a setting was changed after the loop had asked for the ``interval``."""
+        """Whether a setting was changed since ``follow_settings``."""
+
+    def follow_settings(self) -> None:
+        """A new ``limit_val_batches`` may switch validation on or off. All ranks call this together."""
+        if self.is_outdated:
+            self.is_outdated = False
+            self._loaders.refresh(VALIDATE)
 
     def interval(self) -> int | None:
         """The rounds between two validation runs. None means once, at the end of the epoch."""
