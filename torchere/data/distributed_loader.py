@@ -169,7 +169,9 @@ class DistributedLoader:
         index, self._start = self._start, 0
         iterator, rank_count, watch = self._iterator, self.ranks.data_parallel_size, self.settings.epoch_watch
         self._begin_pass()
-        reads_to_the_end = self._reads_all and self._is_indexed and at_most is None
+        # A stream with a length may be endless, and would lose a batch if it were asked for one more.
+        is_subclass = isinstance(self.loader, DataLoader) and not loaders.allows_variants(self.loader)
+        reads_to_the_end = self._reads_all and at_most is None and (self._is_indexed or is_subclass)
         stop = least(self.length, at_most)
         iterator.limit = None if reads_to_the_end else least(self._read_limit(), at_most)
         with closing(iter(self.fetcher)) as batches:

@@ -192,6 +192,7 @@ class PerRankLoader(_OnSeveralRanks):
         # A pass that is under way does not shrink with it: the length of a sampler may count what is left.
         self._own_length = max(own or 0, self._own_length) if self._own_length else own
         is_sure = self._has_stock_samplers and loaders.allows_variants(self.loader)
+        is_sure = is_sure and own == loaders.length_of(loaders.index_sampler(self.loader))
         mine = (self._own_length, is_sure, self._is_indexed, self._drops_uneven)
         lengths, sure, indexed, drops = zip(*self.ranks.gather_data_parallel(mine, "measuring a loader"), strict=True)
         self._is_indexed, self._drops_uneven = all(indexed), any(drops)

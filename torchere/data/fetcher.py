@@ -93,12 +93,7 @@ class Fetcher:
                 self.seconds_waited += perf_counter() - asked
 
     def _release(self, source: Iterator[Any]) -> None:
-        """Only an iterator that is known to be new is ended. Any other may be one that the loader keeps."""
-        loader: Any = self.loader
-        if allows_variants(loader) and not loader.persistent_workers:
-            stop_workers(source)
-        is_new = isgeneratorfunction(getattr(loader, "__iter__", None))
-        if is_new and isinstance(source, GeneratorType) and not source.gi_running:
+        if isinstance(source, GeneratorType) and not source.gi_running:
             source.close()
 
 
@@ -122,6 +117,14 @@ class DataFetcher(Fetcher):
     ) -> None:
         device = torch.device("cpu" if device is None else device)
         super().__init__(loader, device, prefetch_batches, Transfer(move=batch_to_device), traits_of(loader), profiler)
+
+    def _release(self, source: Iterator[Any]) -> None:
+        """Only an iterator that is known to be new is ended. Any other may be one that the user's loader keeps."""
+        loader: Any = self.loader
+        if allows_variants(loader) and not loader.persistent_workers:
+            stop_workers(source)
+        if isgeneratorfunction(getattr(loader, "__iter__", None)):
+            super()._release(source)
 
 
 def _profiled(batches: Iterator[Any], profiler: Profiler) -> Any:

@@ -116,7 +116,7 @@ class LoaderIterator:
 
     def __iter__(self) -> Iterator[Any]:
         may_start_at_its_end, self._may_start_at_its_end = self._may_start_at_its_end, False
-        yield from self._one_pass_or_the_next() if may_start_at_its_end else self._one_pass()
+        return self._one_pass_or_the_next() if may_start_at_its_end else self._one_pass()
 
     def _one_pass_or_the_next(self) -> Iterator[Any]:
         random_state = host_random_state()

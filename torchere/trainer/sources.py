@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, SequentialSampler
 
 from torchere.configs import is_config, to_builtin
-from torchere.data.combined import CombinedLoader, loaders_in
+from torchere.data.combined import CombinedLoader
 from torchere.data.distributed_loader import LoaderSettings
 from torchere.data.loaders import allows_variants, is_indexed
 from torchere.data.origins import Origins
@@ -78,8 +78,8 @@ class Sources:
         if stage in self._given or (hook := self.hook(name)) is None:
             return
         if stage not in self._origins:
-            self._origins[stage] = Origins(hook, self._made.get(stage), [p for one in loaders for p in loaders_in(one)])
-        elif replaced := self._origins[stage].take_replaced(hook):
+            self._origins[stage] = Origins(hook, self._made.get(stage), loaders)
+        elif replaced := self._origins[stage].take_replaced(hook, loaders):
             warn(
                 f"{replaced} was replaced, but {name}() is asked only once, so the run goes on with the loader that it "
                 "has. Pass Trainer(reload_dataloaders_every_n_epochs=1), or change that loader itself."
