@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ class AveragedCopy:
         self.model = AveragedModel(live, **options)
         self._device = options["device"]
         self._layout = _layout(live)
+        self._parameters_seen = list(live.parameters())
+        """Kept alive, or a new parameter could get the ``id`` of one that was replaced."""
 
     def update(self) -> None:
         self._follow()
@@ -65,11 +67,11 @@ class AveragedCopy:
     def _follow(self) -> None:
         """If the module has changed, copy it anew, with the averages of the tensors that have not."""
         layout = _layout(self.live)
-        if layout == self._layout:
+        if list(layout.items()) == list(self._layout.items()):
             return
-        live, kept = _tensors(self.live), _tensors(self.model.module)
-        unchanged = [name for name in layout if layout[name] == self._layout.get(name)]
-        same = {id(live[name]): kept[name] for name in unchanged}
+        live = _tensors(self.live)
+        kept = dict(zip(self._layout, _tensors(self.model.module).values(), strict=True))
+        same = {id(tensor): kept[entry] for entry, tensor in zip(layout, live.values(), strict=True) if entry in kept}
         # By now plain attributes may hold what cannot be copied, such as a loss with its graph. The copy shares them.
         of_torch = vars(nn.Module())
         plain = {id(v): v for part in self.live.modules() for name, v in vars(part).items() if name not in of_torch}
@@ -77,7 +79,7 @@ class AveragedCopy:
             plain.pop(id(tensor), None)
         new = copy.deepcopy(self.live, plain | same)
         self.model.module = new if self._device is None else new.to(self._device)
-        self._layout = layout
+        self._layout, self._parameters_seen = layout, list(self.live.parameters())
 
 
 class _Selection(nn.Module):
@@ -98,22 +100,20 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
-def _layout(module: nn.Module) -> dict[str, Any]:
-    """A parameter that is another object is another parameter. Buffers are often assigned anew, and go by name."""
+class _Entry(NamedTuple):
+    """What must stay the same about a tensor for its average to stay valid."""
+
+    identity: int | str
+    """A parameter's ``id``, since it may move to another name. A buffer's name, since it is often assigned anew."""
+    dtype: torch.dtype
+    shape: torch.Size | None
+
+
+def _layout(module: nn.Module) -> dict[_Entry, str]:
     return {
-        name: (_Same(t) if isinstance(t, nn.Parameter) else None, t.dtype, None if is_lazy(t) else t.shape)
+        _Entry(id(t) if isinstance(t, nn.Parameter) else name, t.dtype, None if is_lazy(t) else t.shape): name
         for name, t in _tensors(module).items()
     }
-
-
-class _Same:
-    """Equal for the same object. It keeps that alive, or a new one could get its ``id``."""
-
-    def __init__(self, held: object) -> None:
-        self.held = held
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.held is other.held
 
 
 def _can_be_averaged(tensor: Tensor) -> bool:

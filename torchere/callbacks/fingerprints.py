@@ -29,6 +29,12 @@ def of_value(value: Any) -> str:
         return repr([of_value(item) for item in value])
     if isinstance(value, numpy.ndarray):
         return repr((value.shape, value.flat[:_SAMPLES].tolist()))
-    if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta:
+    if type(value) in (Tensor, nn.Parameter) and _is_plain(value):
         return repr((value.shape, value.detach().reshape(-1)[:_SAMPLES].tolist()))
     return repr(value) if isinstance(value, (Number, str)) else type(value).__qualname__
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether its elements can be read as numbers. Some types of one byte are packed, and cannot."""
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return tensor.layout is torch.strided and tensor.element_size() > 1 and not is_special

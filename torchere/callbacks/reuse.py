@@ -44,7 +44,7 @@ class _Use:
         self.trainer, self.module = weakref.ref(trainer), weakref.ref(module)
         self.is_fit, self.ckpt_path = is_fit, None if ckpt_path is None else str(ckpt_path)
         self.kind = type(module)
-        self.settings = {name: v for name, v in module.hparams.items() if isinstance(v, (int, float, str))}
+        self.settings = _settings_of(module)
         self.storage = _storage_of(trainer)
         self.is_running = True
         self.weights: dict[str, str] | None = None
@@ -53,7 +53,7 @@ class _Use:
     def continues(self, earlier: _Use) -> bool:
         """Whether this call goes on with the model of the earlier one."""
         module = self.module()
-        if module is earlier.module() and (self.trainer() is earlier.trainer() or not earlier.is_fit):
+        if module is earlier.module() and (self.trainer() is earlier.trainer() or not (self.is_fit and earlier.is_fit)):
             return True
         if not self.is_fit:  # The module may have been loaded from one of the earlier one's checkpoints.
             shared = self.settings.keys() & earlier.settings.keys()
@@ -66,6 +66,10 @@ class _Use:
         if module is None or module is not earlier.module() or earlier.weights is None:
             return False
         return fingerprints.of_weights(module) == earlier.weights
+
+
+def _settings_of(module: Module) -> dict[str, Any]:
+    return {name: value for name, value in module.hparams.items() if isinstance(value, (int, float, str))}
 
 
 def _storage_of(trainer: Trainer) -> tuple[Any, ...] | None:
@@ -110,6 +114,7 @@ def serving(trainer: Trainer, module: Module, fn: str, ckpt_path: Location | Non
         yield
     finally:
         use.is_running = False
+    use.settings = dict(use.settings.items() & _settings_of(module).items())  # Those that training has left alone.
     of_module = {h.use for part in parts if (h := _histories.get(id(part))) and h.use.module() is module}
     weights = fingerprints.of_weights(module) if any(each.is_fit for each in of_module) else None
     for each in of_module:
@@ -131,6 +136,7 @@ def _take_on(trainer: Trainer, part: Callback | Logger, use: _Use) -> bool:
         return False
     is_new_model = earlier is not use and not use.continues(earlier)
     if isinstance(part, Logger):
+        is_new_model &= use.is_fit or _can_move_on(part)
         history.use = use if use.is_fit or is_new_model else earlier
         return is_new_model and _renew_logger(trainer, part)
     if not use.is_fit:  # Evaluating changes no callback, and best_model_path is still wanted.
@@ -162,11 +168,18 @@ def _go_on_under_another_trainer(trainer: Trainer, callback: Callback) -> None:
         trainer.say(f"{name} goes on from this model's earlier checkpoint, {callback.best_model_path}.")
 
 
+def _can_move_on(logger: Logger) -> bool:
+    """Whether it chooses its own version, and so can take the next."""
+    if not isinstance(logger, VersionedLogger):
+        return False
+    return not logger._has_given_version and not overrides(type(logger), "version", VersionedLogger)
+
+
 def _renew_logger(trainer: Trainer, logger: Logger) -> bool:
     if isinstance(logger, VersionedLogger):
         logger._start_afresh()
-        if not logger._has_given_version and not overrides(type(logger), "version", VersionedLogger):
-            return True
+    if _can_move_on(logger):
+        return True
     if trainer.is_global_zero and logger.version is not None and logger._opened_as in (None, logger._place()):
         warn(
             f"This {type(logger).__name__} holds another model's logs under version {logger.version!r}, and this "
