@@ -159,7 +159,9 @@ def _warn_if_shared(trainer: Trainer, part: Callback | Logger, use: _Use) -> Non
 def _go_on_under_another_trainer(trainer: Trainer, callback: Callback) -> None:
     """The same weights get another stage of training, whose scores may or may not compare with the earlier ones."""
     name = type(callback).__name__
-    if isinstance(callback, EarlyStopping) and callback._reason_to_stop():
+    if isinstance(callback, Timer):
+        callback._start_afresh()
+    elif isinstance(callback, EarlyStopping) and callback._reason_to_stop():
         callback._start_afresh()
         trainer.say(f"{name} has ended this model's earlier training, so it starts afresh.")
     elif isinstance(callback, EarlyStopping) and callback._score is not None:

@@ -124,7 +124,9 @@ class WeightAveraging(ActsAfterRounds):
         if self._average is None or self._average.live is not pl_module:  # Another model is being evaluated.
             return
         if count := self._average.model.n_averaged:
-            states = [with_plain_keys(self._average.state_dict()), checkpoint["state_dict"]]
+            if self._is_training:
+                self._average.follow()
+            states = [with_plain_keys(self._average.model.module.state_dict()), checkpoint["state_dict"]]
             checkpoint["state_dict"], checkpoint["current_model_state"] = states[:: -1 if self._is_swapped else 1]
             checkpoint["averaging_state"] = {"n_averaged": count.cpu()}
         checkpoint["averaged_at_step"] = self._seen_step

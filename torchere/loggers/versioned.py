@@ -9,6 +9,7 @@ from typing import Any
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
+from torchere.configs import is_config, to_builtin
 from torchere.data.sampler_sharding import Ranks
 from torchere.errors import ConfigurationError
 from torchere.loggers.base import Logger
@@ -159,6 +160,7 @@ class VersionedLogger(Logger):
 
 
 def readable(value: Any) -> Any:
+    value = to_builtin(value) if is_config(value) else value
     if isinstance(value, (Mapping, Namespace)):
         items = vars(value) if isinstance(value, Namespace) else value
         return {str(key): readable(item) for key, item in items.items()}
