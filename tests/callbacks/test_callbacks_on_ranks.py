@@ -29,6 +29,8 @@ def test_the_folder_is_that_of_rank_zero(world_size):
     assert saver.dirpath.endswith("project/run-7/checkpoints")
     run = fit(Scored([1, 1]), ModelCheckpoint(), logger=KnownOnRankZero(), ckpt_path="last", **DDP)
     assert run.ckpt_path == saver.best_model_path
+    fit(Scored([1]), saver := ModelCheckpoint("chosen" if run.is_global_zero else None), **DDP)
+    assert saver.dirpath.endswith("chosen")
 
 
 @on_ranks(2)

@@ -23,7 +23,8 @@ class AveragedCopy:
 
     def __init__(self, live: nn.Module, options: dict[str, Any]) -> None:
         self.live = live
-        self.model = AveragedModel(nn.Module(), **options | {"use_buffers": True})  # It averages all that it is shown.
+        self.model = AveragedModel(nn.Module(), **options)
+        self.model.use_buffers = True  # It is to average all that it is shown.
         self._use_buffers = options["use_buffers"]
         self._device = options["device"]
         self._layout: dict[_Entry, str] = {}

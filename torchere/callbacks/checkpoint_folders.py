@@ -21,8 +21,11 @@ def absolute(path: Location) -> str:
 
 
 def default_folder(trainer: Trainer) -> str:
-    """In the first logger's ``log_dir``, or else in ``save_dir/name/version``, of which any part may be missing."""
-    logger = trainer.logger
+    """In the first logger's ``log_dir``, or else in ``save_dir/name/version``, of which any part may be missing.
+
+    Broadcast the result: an experiment tracker may know its version only on rank 0, so the other ranks do not ask.
+    """
+    logger = trainer.logger if trainer.is_global_zero else None
     if logger is None or logger.log_dir:
         return os.path.join(trainer.log_dir, "checkpoints")
     version = "" if logger.version is None else _as_folder(version_name(logger.version))
@@ -30,7 +33,11 @@ def default_folder(trainer: Trainer) -> str:
 
 
 def folders_to_search(trainer: Trainer) -> list[str]:
-    """For ``"last"`` and ``"best"``. Their subfolders count too."""
+    """For ``"last"`` and ``"best"``. Their subfolders count too. All ranks call this together."""
+    return trainer.strategy.broadcast(_folders_to_search(trainer) if trainer.is_global_zero else [])
+
+
+def _folders_to_search(trainer: Trainer) -> list[str]:
     callbacks = trainer.checkpoint_callbacks
     chosen = [callback.dirpath for callback in callbacks if callback.dirpath != callback._default_dirpath]
     uses_default = not callbacks or any(callback.given_dirpath is None for callback in callbacks)

@@ -199,10 +199,10 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         self._saved_at_step, self._seen_step, self._saved_at_time = trainer.global_step, None, time.monotonic()
 
     def _settle_folder(self, trainer: Trainer) -> None:
-        """Rank 0 chooses, because an experiment tracker may know its version only there."""
+        """A rank that has no ``dirpath`` takes rank 0's."""
+        folder = trainer.strategy.broadcast(self.dirpath or absolute(default_folder(trainer)))
         if self.dirpath is None:
-            folder = absolute(default_folder(trainer)) if trainer.is_global_zero else None
-            self.dirpath = self._default_dirpath = trainer.strategy.broadcast(folder)
+            self.dirpath = self._default_dirpath = folder
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         super().on_train_start(trainer, pl_module)
@@ -258,7 +258,8 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         if not trainer.weights_are_fit_to_save():
             return
         self._check_what_is_kept()
-        self._settle_folder(trainer)
+        if self.dirpath is None:  # A subclass's setup has not called ours.
+            self._settle_folder(trainer)
         before = self.state_dict()
         try:
             if self.save_top_k and self.monitor is None:

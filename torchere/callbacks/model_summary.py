@@ -29,7 +29,7 @@ class ModelSummary(Callback):
     layer is still lazy.
     """
 
-    max_depth: int = checked(check.whole_number, least=-1)
+    max_depth: int = checked(check.whole_number, least=-1, optional=True)
 
     def __init__(self, max_depth: int = 1) -> None:
         self.max_depth = max_depth

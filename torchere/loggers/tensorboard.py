@@ -18,7 +18,7 @@ from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 
 _WRITER_OPTIONS: dict[str, Callable[..., Any]] = {
-    "comment": check.text,
+    "comment": partial(check.text, optional=True),
     "filename_suffix": check.text,
     "flush_secs": partial(check.real_number, least=0),
     "max_queue": check.whole_number,

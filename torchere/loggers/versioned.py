@@ -3,8 +3,9 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 from torchere import argument_checks as check
@@ -19,7 +20,15 @@ from torchere.rank_zero import rank_zero_only
 
 
 def _checked_prefix(owner: object, name: str, value: Any) -> str:
-    return check.text(owner, name, value, optional=True) or ""
+    """A number will do, such as that of a fold."""
+    return str(check.instance(owner, name, value, (str, Real), "a string", optional=True) or "")
+
+
+def _checked_version(owner: object, version: Any) -> Any:
+    """Whatever prints well can name a folder, such as a learning rate or a UUID."""
+    if isinstance(version, bool) or not isinstance(version, Hashable):
+        check.reject(owner, "version", version, "give a number, a string, or None for the next free number.")
+    return os.fspath(version) if isinstance(version, os.PathLike) else version
 
 
 def version_name(version: int | str) -> str:
@@ -43,19 +52,11 @@ class VersionedLogger(Logger):
         self._save_dir: str = os.path.expanduser(check.path(self, "save_dir", save_dir))
         self.prefix = prefix
         self._name: str = os.fspath(check.path(self, "name", name, optional=True) or "")
-        is_number = version is not None and not isinstance(version, (str, os.PathLike))
-        self._version = self._checked_number(version) if is_number else version and os.fspath(version)  # type: ignore[arg-type]
+        self._version: int | str | None = _checked_version(self, version)
         self._has_given_version = version is not None
         self._is_settled = version is not None
         self._writes: bool | None = None
         self._hparams: dict[str, Any] = {}
-
-    def _checked_number(self, version: Any) -> Any:
-        """Any number can name a folder, such as a learning rate in a sweep."""
-        try:
-            return check.real_number(self, "version", version)
-        except ConfigurationError:
-            check.reject(self, "version", version, "give a number, a string, or None for the next free number.")
 
     def _start_afresh(self) -> None:
         """Before it serves another model. A version that the user gave stays."""
