@@ -68,6 +68,15 @@ def test_callbacks_that_join_a_running_trainer():
     assert run.model.weight == -(5 + 6 + 7 + 8) / 4
 
 
+def test_the_bar_shows_the_length_that_a_hook_gave_the_epoch(capsys):
+    class Shorter(Scored):
+        def on_train_epoch_start(self):
+            self.trainer.limit_train_batches = 1
+
+    fit(Shorter([1]), enable_progress_bar=True)
+    assert "Epoch 0/0  1/1" in capsys.readouterr().out
+
+
 def test_a_timer():
     timer = Timer()
     assert fit(Scored(range(5)), timer, change(timer, 2, duration="00:00:00:00")).global_step == 5

@@ -63,6 +63,13 @@ def test_one_trainer_for_all_folds():
     assert files("logs") == ["version_0/checkpoints/epoch=2-step=6.ckpt", "version_1/checkpoints/epoch=3-step=8.ckpt"]
 
 
+def test_a_version_that_the_program_sets_between_folds_stays():
+    fit(Scored(GOOD), logger=(logger := CSVLogger("logs", "")))
+    logger._version = "second"
+    fit(Scored(WORSE), logger=logger)
+    assert scores_in("logs/second") == WORSE
+
+
 def test_a_better_fold_deletes_no_file_of_the_earlier_one():
     saver = ModelCheckpoint("out", "best", monitor="score")
     for scores in (WORSE, GOOD):

@@ -145,6 +145,8 @@ class ProgressBar(Callback):
         if not self.is_enabled:
             self._close()
             return
+        if self._tasks and trainer.training:  # A hook may have changed the loader since the epoch began.
+            self._tasks[0].total = trainer.num_training_batches
         values = self.get_metrics(trainer, trainer.lightning_module)
         shown = printable("  ".join(f"{name} {_short(value)}" for name, value in values.items()))
         if self._live:

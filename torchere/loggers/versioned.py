@@ -54,6 +54,8 @@ class VersionedLogger(Logger):
         self._name: str = os.fspath(check.path(self, "name", name, optional=True) or "")
         self._version: int | str | None = _checked_version(self, version)
         self._has_given_version = version is not None
+        self._chosen_version: int | str | None = None
+        """The latest that the user did not choose. Programs for Lightning set ``_version`` between folds."""
         self._is_settled = version is not None
         self._writes: bool | None = None
         self._hparams: dict[str, Any] = {}
@@ -76,7 +78,7 @@ class VersionedLogger(Logger):
         self._save_dir = folder
 
     def _leave_folder(self) -> None:
-        if not self._has_given_version:
+        if not self._has_given_version and self._version == self._chosen_version:
             self._version, self._is_settled = None, False
 
     @property
@@ -86,7 +88,7 @@ class VersionedLogger(Logger):
     @property
     def version(self) -> int | str:
         if self._version is None:
-            self._version = self._get_next_version()
+            self._version = self._chosen_version = self._get_next_version()
         return self._version
 
     def _get_next_version(self) -> int | str:
@@ -125,7 +127,8 @@ class VersionedLogger(Logger):
 
     def settle(self, version: int | str) -> None:
         """Take the version that the writing rank has claimed."""
-        self._version, self._is_settled = version, True
+        self._version = self._chosen_version = version
+        self._is_settled = True
 
     def claim_folder(self) -> None:
         """Making the folder is the claim, so two jobs that start at once get different versions."""
@@ -139,7 +142,7 @@ class VersionedLogger(Logger):
                 return
             if not is_ours_to_count:
                 raise ConfigurationError(f"{folder} is a file. Move it, or give the logger another version.")
-            self._version = int(self.version) + 1
+            self._version = self._chosen_version = int(self.version) + 1
 
     def prefixed(self, name: str) -> str:
         return f"{self.prefix}{self.LOGGER_JOIN_CHAR}{name}" if self.prefix else name
