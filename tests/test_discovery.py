@@ -7,6 +7,7 @@ import pytest
 
 import torchere as pl
 from torchere.cli import main
+from torchere.testing.promises import PROMISES
 
 from jobs import PYTHON, run
 from reference import Net, loader, trainer
@@ -52,7 +53,7 @@ def test_a_broken_plugin_names_its_package_and_harms_no_other(installed, capsys)
 
 def test_check_says_what_holds_and_what_does_not(registry, capsys):
     assert main(["check", "--accelerator", "cpu", "--strategy", "dp", "--precision", "bf16", "--devices", "2"]) == 0
-    assert capsys.readouterr().out.count(" ok\n") == 6
+    assert capsys.readouterr().out.count(" ok\n") == len(PROMISES)
     assert main(["check", "--accelerator", "cpu", "--precision", "bf16", "--tolerance", "1e-9"]) == 1
     assert "weights       FAILED. The weights and a plain loop's differ by" in capsys.readouterr().out
     assert main(["check", "--strategy", "dpp"]) == 2
@@ -63,4 +64,6 @@ def test_check_says_what_holds_and_what_does_not(registry, capsys):
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
 def test_check_starts_its_own_ranks(strategy):
     output = run(PYTHON, "-m", "torchere", "check", "--accelerator=cpu", f"--strategy={strategy}", "--devices=2").output
-    assert output.count("Cluster: LocalEnvironment, 2 ranks on 1 node\n") == 1 and output.count(" ok\n") == 6, output
+    assert output.count("Cluster: LocalEnvironment, 2 ranks on 1 node\n") == 1 and output.count(" ok\n") == len(
+        PROMISES
+    ), output

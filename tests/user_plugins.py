@@ -26,8 +26,10 @@ class AllReduce(pl.strategies.DistributedStrategy):
     def synchronize(self, loss, backward, votes):
         if loss is not None:
             backward(loss)
-        for parameter in self.module.parameters():
-            if parameter.requires_grad:
+        parameters = list(self.module.parameters())
+        users = self.agree([parameter.grad is not None for parameter in parameters])
+        for parameter, is_used in zip(parameters, users, strict=True):
+            if is_used:
                 parameter.grad = self.reduce(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
         return self.agree(votes)
 

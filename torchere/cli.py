@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torchere.console import print_table
 from torchere.errors import ConfigurationError
 from torchere.registry import KINDS, StrategyRegistry
-from torchere.testing import check_promises
+from torchere.testing import NOT_MADE, check_promises
 from torchere.testing.problem import Problem, loader
 from torchere.trainer import Trainer
 from torchere.version import __version__
@@ -70,6 +70,7 @@ def _check(tolerance: float | None, choices: dict[str, str]) -> int:
     trainer.print(*(f"  {line}" for line in strategy.gather_objects(place)), sep="\n")
     broken = False
     for promise, what in check_promises(None, tolerance, **choices):
-        trainer.print(f"{promise:<13}", f"FAILED. {what}." if what else "ok", flush=True)
-        broken |= what is not None
+        has_failed = what not in (None, NOT_MADE)
+        trainer.print(f"{promise:<13}", f"FAILED. {what}." if has_failed else what or "ok", flush=True)
+        broken |= has_failed
     return int(broken)

@@ -1,5 +1,7 @@
 """The small problem that the kit trains, and its answer from a hand-written loop."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +11,42 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from torchere.module import Module
 
-SAMPLES = 47  # A prime, so that the last batch, the last round and the last update are all short.
+BATCH_SIZE, ROUNDS, EPOCHS = 3, 5, 2
 LOSS_FACTOR = 1 / 32  # So that no step overflows at a loss scaler's first scale.
+CLIP_LIMITS = {"norm": 1.0 * LOSS_FACTOR, "value": 0.1 * LOSS_FACTOR}  # Some gradients are above, and some below.
+OVERFLOWS = {1: torch.inf, 3: torch.nan}
+"""The updates in which the last rank finds this value in one gradient."""
+_TOKENS_PER_SAMPLE = 50_021  # A batch's loss weight is then too large for float16.
 
 
-def loader(batch_size: int, shuffle: bool = False) -> DataLoader[Any]:
-    inputs = torch.randn(SAMPLES, 4, generator=torch.Generator().manual_seed(0))
-    return DataLoader(TensorDataset(inputs, inputs[:, :2] - inputs[:, 2:].abs()), batch_size, shuffle)
+@dataclass(frozen=True)
+class Plan:
+    """How one run differs from plain training."""
+
+    accumulate: int = 1
+    clipping: tuple[str, ...] = ()
+    """The algorithm of each epoch."""
+    overflows: bool = False
+    has_unused: bool = False
+    """Adds parameters that are used never, by one sample only, and from the second epoch on."""
+    is_random: bool = False
+    """Shuffles, drops out and uses Adam, so that there is much to resume. No hand-written loop is run."""
+    validates: bool = False
+    """Validation shows whether the ranks hold the same weights."""
+    starts_apart: bool = False
+    """Each rank builds different weights."""
+    tries_collectives: bool = False
+
+
+def samples(ranks: int) -> list[Tensor]:
+    """Inputs, targets and numbers. In an epoch's last round rank 0 has a short batch, and the other ranks have none."""
+    count = BATCH_SIZE * ranks * (ROUNDS - 1) + BATCH_SIZE - 1
+    inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(0))
+    return [inputs, inputs[:, :2] - inputs[:, 2:].abs(), torch.arange(count)]
+
+
+def loader(batch_size: int, ranks: int = 1, shuffle: bool = False) -> DataLoader[Any]:
+    return DataLoader(TensorDataset(*samples(ranks)), batch_size, shuffle)
 
 
 class _Probe(nn.Module):
@@ -24,38 +55,117 @@ class _Probe(nn.Module):
         return inputs
 
 
-class Problem(Module):
-    def __init__(self, dropout: float = 0.0) -> None:
+class _Gain(nn.Module):
+    def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(4, 8), _Probe(), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 2))
+        self.weight = weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs * (1 + self.weight)  # A weight near 1 would lose its updates to bfloat16's rounding.
+
+
+class Problem(Module):
+    """A regression with what real models have: a tied and a frozen parameter, buffers, two groups and a scheduler."""
+
+    running_mean: Tensor
+    batches_seen: Tensor
+
+    def __init__(self, plan: Plan = Plan(), ranks: int = 1) -> None:
+        super().__init__()
+        self.plan, self.ranks = plan, ranks
+        dropout = nn.Dropout(0.2 if plan.is_random else 0.0)
+        self.net = nn.Sequential(nn.Linear(4, 8), _Probe(), nn.Tanh(), dropout, nn.Linear(8, 2, bias=False))
         generator = torch.Generator().manual_seed(1)
-        for parameter in self.parameters():
+        for parameter in self.net.parameters():
             nn.init.normal_(parameter, std=0.3, generator=generator)
+        self.gain = _Gain(nn.Parameter(torch.zeros(2)))
+        self.tied_gain = _Gain(self.gain.weight)
+        self.bias = nn.Parameter(torch.zeros(2))
+        self.frozen = nn.Parameter(torch.ones(2), requires_grad=False)
+        if plan.has_unused:
+            self.unused, self.rare = nn.Parameter(torch.ones(2)), nn.Parameter(torch.zeros(2))
+            self.thawed = nn.Parameter(torch.zeros(2), requires_grad=False)
+        self.register_buffer("running_mean", torch.zeros(4))
+        self.register_buffer("batches_seen", torch.zeros((), dtype=torch.long))
+        self.overflow: float | None = None
+        """What the next backward pass puts into the gradient of ``bias``."""
+        self.skips_rare = True
+        """Whether a batch without the rare sample leaves ``rare`` out of its graph."""
 
     def forward(self, batch: Any) -> Tensor:
-        output: Tensor = self.net(batch[0])
+        bias = self.bias.clone()
+        if self.overflow is not None:
+            bias.register_hook(partial(_with_first_value, self.overflow))
+        output: Tensor = self.tied_gain(self.gain(self.net(batch[0]))) + bias
+        if self.plan.has_unused:
+            output = output + self.thawed
+            is_rare = batch[2] == 3 * BATCH_SIZE * self.ranks - 1  # It is in the last rank's third batch.
+            if not self.skips_rare or is_rare.any():
+                output = output + is_rare[:, None] * self.rare
         return output
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def loss(self, batch: Any) -> Tensor:
         return mse_loss(self(batch), batch[1]) * LOSS_FACTOR
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("loss", mse_loss(self(batch), batch[1]))
-        self.log("samples", len(batch[0]), reduce_fx="sum")
-        self.log("dtype is right", float(self.net[1].seen == self.trainer.precision_plugin.dtype), reduce_fx="min")
+    def thaw(self, epoch: int) -> None:
+        if self.plan.has_unused and epoch:
+            self.thawed.requires_grad_(True)
 
     def configure_optimizers(self) -> Any:
-        return torch.optim.SGD(self.parameters(), lr=0.05 / LOSS_FACTOR, momentum=0.5)
+        others = [parameter for name, parameter in self.named_parameters() if not name.startswith("net.")]
+        # Through its weight decay, a gradient of zeros changes a parameter, where a gradient of None does not.
+        groups: Any = [{"params": self.net.parameters()}, {"params": others, "weight_decay": 0.2 * LOSS_FACTOR}]
+        optimizer: torch.optim.Optimizer
+        if self.plan.is_random:
+            optimizer = torch.optim.Adam(groups, lr=0.03, betas=(0.5, 0.9), eps=1e-3)  # float16 can hold these.
+        else:
+            optimizer = torch.optim.SGD(groups, lr=0.1 / LOSS_FACTOR, momentum=0.5)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    # The hand-written loop calls none of the following
+
+    def on_train_epoch_start(self) -> None:
+        self.thaw(self.current_epoch)
+        self.skips_rare = not self.trainer.strategy.needs_every_rank_to_step
+
+    def training_step(self, batch: Any, batch_idx: int) -> Any:
+        self.running_mean.lerp_(batch[0].mean(0).to(self.running_mean.dtype), 0.5)
+        self.batches_seen.add_(1)
+        if self.plan.overflows and self.trainer.strategy.data_parallel_rank == self.ranks - 1:
+            self.overflow = OVERFLOWS.get(self.global_step)
+        loss, self.overflow = self.loss(batch), None
+        return {"loss": loss, "loss_weight": len(batch[0]) * _TOKENS_PER_SAMPLE} if self.plan.accumulate > 1 else loss
+
+    def configure_gradient_clipping(self, optimizer: Any, *settings: Any, **named_settings: Any) -> None:
+        if self.plan.clipping:
+            algorithm = self.plan.clipping[self.current_epoch]
+            self.clip_gradients(optimizer, CLIP_LIMITS[algorithm], algorithm)
 
 
-def by_hand(batch_size: int, epochs: int, clip: float | None) -> dict[str, Tensor]:
+def _with_first_value(value: float, gradient: Tensor) -> Tensor:
+    gradient = gradient.clone()
+    gradient[:1].fill_(value)
+    return gradient
+
+
+def by_hand(plan: Plan, ranks: int, skips_rare: bool) -> dict[str, Tensor]:
     """The weights after training in float32, in one process, on the CPU."""
-    model = Problem()
-    optimizer = model.configure_optimizers()
-    for batch in list(loader(batch_size)) * epochs:
-        optimizer.zero_grad()
-        model.training_step(batch, 0).backward()
-        if clip:
-            nn.utils.clip_grad_norm_(model.parameters(), clip)
-        optimizer.step()
-    return model.state_dict()
+    model = Problem(plan, ranks)
+    model.skips_rare = skips_rare
+    configured = model.configure_optimizers()
+    optimizer, scheduler = configured["optimizer"], configured["lr_scheduler"]["scheduler"]
+    batches = list(zip(*(part.split(BATCH_SIZE * plan.accumulate * ranks) for part in samples(ranks)), strict=True))
+    for epoch in range(EPOCHS):
+        model.thaw(epoch)
+        for update, batch in enumerate(batches, epoch * len(batches)):
+            if plan.overflows and update in OVERFLOWS:
+                continue
+            optimizer.zero_grad()
+            model.loss(batch).backward()
+            if plan.clipping:
+                clip = nn.utils.clip_grad_norm_ if plan.clipping[epoch] == "norm" else nn.utils.clip_grad_value_
+                clip(model.parameters(), CLIP_LIMITS[plan.clipping[epoch]])
+            optimizer.step()
+            scheduler.step()
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}

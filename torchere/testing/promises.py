@@ -1,199 +1,252 @@
-"""Checking a set-up against each promise."""
+"""The promises. Each function returns how a set-up broke its promise and what to mend, or None."""
 
-import os
-import shutil
-import threading
-import uuid
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
-from torchere.batches.nesting import is_sharded
-from torchere.callbacks import Callback, ModelCheckpoint
 from torchere.errors import ConfigurationError
-from torchere.matmul_precision import matmul_settings
-from torchere.module import Module
-from torchere.registry import StrategyRegistry
-from torchere.testing.problem import LOSS_FACTOR, SAMPLES, Problem, by_hand, loader
-from torchere.trainer import Trainer
+from torchere.testing.problem import EPOCHS, LOSS_FACTOR, OVERFLOWS, ROUNDS, Plan, Problem, samples
+from torchere.testing.runs import Fit, Runs
 
-_TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_BATCH_SIZE, _EPOCHS = 3, 2
+_UPDATES = ROUNDS * EPOCHS
+_NEVER_TRAINED = ("frozen", "unused")  # The promises of these names look at them.
 
 
-class BrokenPromiseError(AssertionError):
-    """``broken`` says, for each promise that was not kept, what happened."""
+def learning(runs: Runs) -> str | None:
+    def loss_of(model: Problem) -> float:
+        with torch.no_grad():
+            return model.eval().loss(samples(runs.ranks)).item() / LOSS_FACTOR
 
-    def __init__(self, broken: dict[str, str]) -> None:
-        super().__init__("\n".join(f"{promise}: {what}" for promise, what in broken.items()))
-        self.broken = broken
-
-
-def check_plugin(plugin: str | Callable[[], Any], tolerance: float | None = None, **trainer_arguments: Any) -> None:
-    """Raise ``BrokenPromiseError`` unless an accelerator, training type or precision keeps all promises.
-
-    ``plugin`` is a registered name, a class, or a function that makes a new instance. ``tolerance`` is for plugins
-    that give up accuracy on purpose. With several ranks, all call this, in a working folder that they share.
-    """
-    outcomes = check_promises(plugin, tolerance, **trainer_arguments)
-    if broken := {promise: what for promise, what in outcomes if what}:
-        raise BrokenPromiseError(broken)
+    before = loss_of(Problem())
+    if (after := loss_of(runs.plain.model)) < 0.9 * before:
+        return None
+    # SGD's learning rate does not suit an algorithm that changes the gradients' size, as sending only signs does.
+    if loss_of(runs.fit(Plan(is_random=True)).model) < 0.9 * before:
+        return None
+    return (
+        f"In {_UPDATES} updates the loss went from {before:.3g} to {after:.3g}. Check that the gradients reach the "
+        "optimizer, that optimizer_step steps it, and that the new weights reach the module"
+    )
 
 
-def check_promises(
-    plugin: str | Callable[[], Any] | None = None, tolerance: float | None = None, **trainer_arguments: Any
-) -> Iterator[tuple[str, str | None]]:
-    """Yield each promise, with how it was broken or None. Without ``plugin``, it checks the Trainer's arguments."""
-    if not (plugin is None or isinstance(plugin, str) or callable(plugin)):
-        raise ConfigurationError(f"Each check needs a new plugin. Pass {type(plugin).__name__} itself, or a function.")
-    trial = _Trial(plugin, tolerance, trainer_arguments)
-    try:
-        for check in (
-            trial.teardown,
-            trial.weights,
-            trial.accumulation,
-            trial.clipping,
-            trial.evaluation,
-            trial.resume,
-        ):
-            try:
-                what = check()
-            except Exception as error:
-                if trial.strategy.world_size > 1:
-                    raise  # The other ranks may be waiting for this one.
-                what = f"it raised {type(error).__name__}: {error}"
-            yield check.__name__, next(filter(None, trial.strategy.gather_objects(what)), None)
-    finally:
-        if trial.strategy.is_global_zero:
-            shutil.rmtree(trial.folder, ignore_errors=True)
+def teardown(runs: Runs) -> str | None:
+    left = runs.plain.left_behind
+    return f"After fit, {'; '.join(left)}. Undo that in teardown, and call the base class's" if left else None
 
 
-class _PlainLoop(Callback):
-    """Runs the hand-written loop in each rank. After a backward pass of its own, a parent could fork no more ranks."""
-
-    def __init__(self, accumulate: int, clip: float | None) -> None:
-        self._accumulate, self._clip = accumulate, clip
-        self.weights: dict[str, Tensor] = {}
-
-    def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
-        self.weights = by_hand(
-            _BATCH_SIZE * self._accumulate * trainer.strategy.data_parallel_size, _EPOCHS, self._clip
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.weights
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.weights = state_dict
-
-
-class _Trial:
-    """Each public method is a promise, and returns how it was broken."""
-
-    def __init__(self, plugin: Any, tolerance: float | None, arguments: dict[str, Any]) -> None:
-        self._plugin, self._arguments = plugin, arguments
-        first = self._trainer()
-        self.strategy, self.folder = first.strategy, f".torchere-check-{uuid.uuid4().hex}"
-        self._dtype = first.precision_plugin.dtype
-        self._tolerance = _TOLERANCES.get(self._dtype, 1e-5) if tolerance is None else tolerance
-
-    def _trainer(self, **arguments: Any) -> Trainer:
-        plugin = (
-            StrategyRegistry.get(self._plugin) if isinstance(self._plugin, str) else self._plugin and self._plugin()
-        )
-        plugins: dict[str, Any] = {"plugins": [plugin, *self._arguments.get("plugins", ())]} if plugin else {}
-        settings: dict[str, Any] = {
-            "quiet": True,
-            "logger": False,
-            "enable_checkpointing": False,
-            "max_epochs": _EPOCHS,
-        }
-        return Trainer(**self._arguments | plugins | settings | arguments)
-
-    def _weights_of(self, trainer: Trainer) -> Mapping[str, Tensor]:
-        """Through a checkpoint, which is the same whatever holds the weights."""
-        trainer.save_checkpoint(path := os.path.join(self.folder, f"{trainer.strategy.broadcast(uuid.uuid4())}.ckpt"))
-        trainer.strategy.barrier()
-        return Problem.load_from_checkpoint(path).state_dict()
-
-    def _against_plain_loop(self, accumulate: int = 1, clip: float | None = None) -> str | None:
-        plain = _PlainLoop(accumulate, clip)
-        trainer = self._trainer(accumulate_grad_batches=accumulate, gradient_clip_val=clip, callbacks=plain)
-        trainer.fit(Problem(), loader(_BATCH_SIZE))
-        return _differ("The weights and a plain loop's", self._weights_of(trainer), plain.weights, self._tolerance)
-
-    def teardown(self) -> str | None:
-        """It comes first, to see the process as it was before any run."""
-        before, trainer = _process_state(self.strategy.root_device), self._trainer()
-        trainer.fit(model := Problem(), loader(_BATCH_SIZE))
-        self.folder = trainer.strategy.broadcast(self.folder)
-        after = _process_state(self.strategy.root_device)
-        changed = [
-            f"{name} was {was} and is {after[name]}" for name, was in before.items() if after.get(name, was) != was
-        ]
-        if any(not is_sharded(parameter) and not parameter.is_cpu for parameter in model.parameters()):
-            changed.append("the weights are still on the device")
-        return "After fit, " + "; ".join(changed) if changed else None
-
-    def weights(self) -> str | None:
-        return self._against_plain_loop()
-
-    def accumulation(self) -> str | None:
-        return self._against_plain_loop(accumulate=3)
-
-    def clipping(self) -> str | None:
-        return self._against_plain_loop(clip=0.3 * LOSS_FACTOR)
-
-    def evaluation(self) -> str | None:
-        trainer, model, (inputs, targets) = self._trainer(), Problem(), next(iter(loader(SAMPLES)))
-        (logged,) = trainer.test(model, loader(_BATCH_SIZE + 1), verbose=False)
-        outputs = trainer.predict(model, loader(_BATCH_SIZE + 1)) or []
-        if logged["samples"] != SAMPLES:
-            return f"The test saw {logged['samples']:.0f} of {SAMPLES} samples"
-        if not logged["dtype is right"]:
-            return f"The step did not compute in the precision plugin's dtype, {self._dtype}"
-        right = Problem()([inputs]).detach()
-        found = {"loss": torch.tensor(logged["loss"])} | (
-            {"predictions": torch.cat(outputs)} if trainer.is_global_zero else {}
-        )
-        expected = {"loss": mse_loss(right, targets), "predictions": right}
-        return _differ("The results and one process's", found, expected, self._tolerance)
-
-    def resume(self) -> str | None:
-        weights = []
-        for seed, path in enumerate((None, os.path.join(self.folder, "1.ckpt"))):
-            torch.manual_seed(seed)
-            saver = ModelCheckpoint(
-                self.folder,
-                "{step}",
-                save_top_k=0 if path else -1,
-                every_n_train_steps=1,
-                auto_insert_metric_name=False,
-            )
-            trainer = self._trainer(callbacks=saver, enable_checkpointing=True)
-            trainer.fit(Problem(dropout=0.2), loader(_BATCH_SIZE, shuffle=True), ckpt_path=path)
-            weights.append(self._weights_of(trainer))
-        return _differ("The weights of a resumed run and an unbroken one's", weights[1], weights[0], tolerance=0)
-
-
-def _differ(what: str, found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> str | None:
-    for name, tensor in found.items():
-        if tensor.shape != expected[name].shape:
-            return f"{what} differ in the shape of {name}: {tuple(tensor.shape)} and {tuple(expected[name].shape)}"
-        if not (distance := (tensor.double() - expected[name].double()).abs().max().item()) <= tolerance:
-            return f"{what} differ by {distance:.2g} in {name}, where {tolerance:g} is allowed"
+def dtype(runs: Runs) -> str | None:
+    for notes in (*runs.plain.notes, *runs.evaluation.notes):
+        if notes.converted_integers:
+            return f"The plugin made floats of {notes.converted_integers}. Convert only floating-point tensors"
+        for step, seen in notes.dtypes.items():
+            if seen != runs.precision.dtype:
+                return (
+                    f"{step} did not compute in the precision plugin's dtype, {runs.precision.dtype}, but in {seen}. "
+                    "Override forward_context, which serves all four steps, and enter step.context in any other thread"
+                )
     return None
 
 
-def _process_state(device: torch.device) -> dict[str, Any]:
-    return {
-        "the default dtype": torch.get_default_dtype(),
-        "autocast": torch.amp.autocast_mode.is_autocast_available(device.type)
-        and torch.is_autocast_enabled(device.type),
-        **matmul_settings(),
-        "grad mode": torch.is_grad_enabled(),
-        "the number of threads that keep the process alive": sum(not thread.daemon for thread in threading.enumerate()),
-    }
+def collectives(runs: Runs) -> str | None:
+    wrong = next(filter(None, (notes.wrong_collective for notes in runs.plain.notes)), None)
+    return wrong and f"{wrong}. Users' metrics and the Trainer's decisions depend on it"
+
+
+def start(runs: Runs) -> str | None:
+    return _advise(
+        _ranks_differ(runs, slice(1)),
+        "They were built differently, so copy_module_state must give all of them rank 0's parameters, frozen ones "
+        "included, and buffers",
+    )
+
+
+def replicas(runs: Runs) -> str | None:
+    return _advise(
+        _ranks_differ(runs, slice(1, None)),
+        "Every rank must apply the same gradients, and copy_module_state must copy the buffers",
+    )
+
+
+def weights(runs: Runs) -> str | None:
+    return _advise(
+        _against_plain_loop(runs, runs.plain),
+        "The optimizer must step once, at the scheduler's rate, on the mean of all ranks' unscaled gradients. A rank "
+        "whose loss is None counts in that mean as zeros, and synchronize returns the sums of the votes",
+    )
+
+
+def schedule(runs: Runs) -> str | None:
+    if wrong := {notes.scheduler_steps for notes in runs.plain.notes} - {_UPDATES}:
+        return (
+            f"The scheduler stepped {min(wrong)} times in {_UPDATES} updates. The precision plugin's optimizer_step "
+            "must return True when it has stepped"
+        )
+    return None
+
+
+def accumulation(runs: Runs) -> str | None:
+    return _advise(
+        _against_plain_loop(runs, runs.fit(Plan(accumulate=3))),
+        "Each backward pass must add to the earlier ones' gradients, at the same scale, and a rank whose last loss is "
+        "None must still send those. The votes hold loss weights that half precision cannot",
+    )
+
+
+def clipping(runs: Runs) -> str | None:
+    if not (by_either := _against_plain_loop(runs, runs.fit(Plan(clipping=("norm", "value"))))):
+        return None
+    advice = (
+        "the averaged gradients, and only those above the limit. A plugin that scales the loss must set scales_loss, "
+        "and remove the scale in unscale, once however often that is called"
+    )
+    if by_norm := _against_plain_loop(runs, runs.fit(Plan(clipping=("norm", "norm")))):
+        return f"{by_norm}. clip_grad_norm must take one norm over all parameters and shards. It must clip {advice}"
+    return f"{by_either}. clip_grad_value must clip {advice}"
+
+
+def frozen(runs: Runs) -> str | None:
+    return _advise(
+        _has_moved(runs, runs.plain.model.frozen, "A frozen parameter"),
+        "Leave its gradient None: with zeros, weight decay and momentum still act on it",
+    )
+
+
+def tied(runs: Runs) -> str | None:
+    if all(notes.is_tied for notes in runs.plain.notes):
+        return None
+    return (
+        "Two layers that shared one parameter now have one each. Convert or move a parameter through its data, or "
+        "put the same new parameter into every layer that held the old one"
+    )
+
+
+def unused(runs: Runs) -> str | None:
+    try:
+        fit = runs.fit(Plan(accumulate=2, has_unused=True))
+    except ConfigurationError:  # As ddp does. The user is told, and so is not misled.
+        return None
+    return _advise(
+        _has_moved(runs, fit.model.unused, "A parameter that no step uses"),
+        "Where no rank has a gradient, leave it None: with zeros, weight decay and momentum still act on it",
+    ) or _advise(
+        _against_plain_loop(runs, fit) if _equals_plain_loop(runs) else None,
+        "One parameter is used by one rank in one batch, and one is unfrozen in the second epoch. In each update, "
+        "average those for which any rank has a gradient, or raise ConfigurationError on all ranks",
+    )
+
+
+def overflow(runs: Runs) -> str | None:
+    if not runs.precision.scales_loss:
+        return None
+    fit = runs.overflowing
+    for update, value in OVERFLOWS.items():
+        sums = [notes.weight_sums for notes in fit.notes]
+        if stepped := [rank for rank, of_rank in enumerate(sums) if of_rank[update] != of_rank[update - 1]]:
+            if len(stepped) < len(sums):
+                return (
+                    f"One rank's gradient held {value}, and rank {stepped[0]} stepped while another skipped. Where the "
+                    "ranks' gradients differ, agree_on_overflow must give all of them a non-finite one"
+                )
+            return (
+                f"A gradient held {value}, and the weights changed all the same. The precision plugin's optimizer_step "
+                "must not call step if any gradient, in any parameter group, is not finite"
+            )
+    taken = _UPDATES - len(OVERFLOWS)
+    if wrong := {notes.scheduler_steps for notes in fit.notes} - {taken}:
+        return (
+            f"The scheduler stepped {min(wrong)} times, where {taken} of {_UPDATES} updates had finite gradients. The "
+            "precision plugin's optimizer_step must return False for a step that it skips, and take all the others"
+        )
+    return _advise(
+        _against_plain_loop(runs, fit) if _equals_plain_loop(runs) else None,
+        "After an overflow, keep nothing of its gradients, and unscale by the scale that backward used",
+    )
+
+
+def evaluation(runs: Runs) -> str | None:
+    done, batch = runs.evaluation, samples(runs.ranks)
+    if done.logged["samples"] != len(batch[0]):
+        return (
+            f"The test saw {done.logged['samples']:.0f} of {len(batch[0])} samples. Check data_parallel_rank and "
+            "data_parallel_size, and that run_step runs the whole batch"
+        )
+    with torch.no_grad():
+        expected = {"loss": Problem().loss(batch) / LOSS_FACTOR, "predictions": Problem()(batch)}
+    found = {"loss": torch.tensor(done.logged["loss"])}
+    found |= {} if done.predictions is None else {"predictions": done.predictions}
+    return _advise(
+        _differ("The results and one process's", found, expected, runs.tolerance),
+        "run_step must return the whole batch's output in order, on the weights that the module was given",
+    )
+
+
+def resume(runs: Runs) -> str | None:
+    # An overflow moves the loss scale from its first value, so that it shows if the scale is not restored.
+    overflows = runs.precision.scales_loss and runs.makes("overflow") and not overflow(runs)
+    unbroken, resumed = runs.unbroken_and_resumed(overflows)
+    what = "The weights of a resumed run and an unbroken one's"
+    if wrong := _differ(what, resumed.model.state_dict(), unbroken.model.state_dict(), tolerance=0):
+        return (
+            f"{wrong}. Return all of the plugin's own state from state_dict, and every rank's share from "
+            "optimizer_state. Check their load methods too, and the accelerator's random state"
+        )
+    for first, second in zip(unbroken.notes, resumed.notes, strict=True):
+        for update, loss in second.losses.items():
+            if abs(loss - first.losses[update]) > 0:
+                return (
+                    f"After a resume the scaled loss was {loss:.6g}, where the unbroken run's was "
+                    f"{first.losses[update]:.6g}. Keep the loss scale with state_dict and load_state_dict"
+                )
+    return None
+
+
+PROMISES: dict[str, Callable[[Runs], str | None]] = {
+    check.__name__: check
+    for check in (
+        *(learning, teardown, dtype, collectives, start, replicas, weights, schedule),
+        *(accumulation, clipping, frozen, tied, unused, overflow, evaluation, resume),
+    )
+}
+
+
+def _advise(fault: str | None, advice: str) -> str | None:
+    return fault and f"{fault}. {advice}"
+
+
+def _equals_plain_loop(runs: Runs) -> bool:
+    """If even plain training differs, by design or not, a harder run's weights say nothing new."""
+    return runs.makes("weights") and not weights(runs)
+
+
+def _against_plain_loop(runs: Runs, fit: Fit) -> str | None:
+    found = {name: weight for name, weight in fit.model.named_parameters() if name not in _NEVER_TRAINED}
+    return _differ("The weights and a plain loop's", found, fit.notes[0].plain_loop, runs.tolerance)
+
+
+def _has_moved(runs: Runs, parameter: Tensor, what: str) -> str | None:
+    value = parameter.min().item()
+    return None if abs(value - 1) <= runs.rounding else f"{what} went from 1 to {value:.3g}"
+
+
+def _ranks_differ(runs: Runs, validations: slice) -> str | None:
+    first, *others = (notes.validations[validations] for notes in runs.plain.notes)
+    for rank, other in enumerate(others, 1):
+        for expected, found in zip(first, other, strict=True):
+            if wrong := _differ(f"Ranks 0 and {rank}", found, expected, runs.tolerance):
+                return wrong
+    return None
+
+
+def _differ(what: str, found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> str | None:
+    """Names the tensor that is furthest off."""
+    distances = {}
+    for name, tensor in found.items():
+        if tensor.shape != expected[name].shape:
+            return f"{what} differ in the shape of {name}: {tuple(tensor.shape)} and {tuple(expected[name].shape)}"
+        distances[name] = (tensor.double() - expected[name].double()).abs().max().item()
+    too_far = {name: distance for name, distance in distances.items() if not distance <= tolerance}
+    if not too_far:
+        return None
+    name = max(too_far, key=too_far.__getitem__)
+    return f"{what} differ by {too_far[name]:.2g} in {name}, where {tolerance:g} is allowed"

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from torchere.testing.promises import PROMISES
+
 from clusters import free_port, require_programs, torchrun
 from jobs import PYTHON, Job, assert_all_end, run
 from programs import command, pids, reports
@@ -48,7 +50,7 @@ def test_the_self_check_under_srun_and_torchrun(slurm):
     }
     for cluster, launcher in launchers.items():
         output = run(*launcher, *check).output
-        assert output.count(f"Cluster: {cluster}") == 1 and output.count(" ok\n") == 6, output
+        assert output.count(f"Cluster: {cluster}") == 1 and output.count(" ok\n") == len(PROMISES), output
 
 
 def test_srun_inside_salloc_is_adopted(slurm):
