@@ -1,12 +1,13 @@
 """A checksum of a batch that is cheap enough to take of every one, because it reads only a sample of a large batch."""
 
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from enum import Enum
 from itertools import islice
 from numbers import Number
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchere.batches.nesting import children
+from torchere.data.change_watch import closure_variables
 from torchere.data.cross_checks import checksum_of
 from torchere.data.reachable import attributes_of
 
@@ -79,9 +81,13 @@ def _held_by(value: Any) -> Sequence[Any] | None:
     """A mapping that is no plain dict may read a file, so only its attributes are looked at."""
     if type(value) in (list, tuple, numpy.ndarray, numpy.memmap):
         return _parts_of(value)
-    if type(value) is dict:
+    if type(value) in (dict, OrderedDict):
         return list(islice(value.items(), _ITEMS))
-    return None if isinstance(value, (list, tuple, dict)) else list(attributes_of(value).values()) or None
+    if type(value) is FunctionType:
+        return [value.__qualname__, value.__defaults__, *closure_variables(value)]
+    if isinstance(value, (list, tuple, dict, set)):
+        return None if len(value) else []
+    return list(attributes_of(value).values()) or None
 
 
 def _sample(values: Any, about: int) -> Any:

@@ -61,7 +61,7 @@ class ChangeWatch:
         elif container := next((base for base in (list, set, deque) if issubclass(kind, base)), None):
             self._views.append(value if kind is container else _Live(container.__iter__, value))
         elif kind is FunctionType:
-            self._views += [_Live(_closure_variables, value)] if value.__closure__ else []
+            self._views += [_Live(closure_variables, value)] if value.__closure__ else []
         elif kind is _Live:
             self._views.append(value)
             return
@@ -114,7 +114,7 @@ def _attribute_views(value: Any) -> list[Iterable[Any]]:
         return []
 
 
-def _closure_variables(function: FunctionType) -> Iterator[Any]:
+def closure_variables(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # A variable that has no value yet.
             yield cell.cell_contents
