@@ -162,6 +162,17 @@ class AssignsData(Changing):
         self.net[0].weight.data = self.net[0].weight.data.clamp(-0.3, 0.3)
 
 
+class Caching(Changing):
+    """Its first step leaves a tensor on the device, in a plain attribute."""
+
+    shift = None
+
+    def forward(self, batch):
+        if self.shift is None:
+            self.shift = torch.ones(2, device=batch[0].device)
+        return super().forward(batch) + self.shift
+
+
 class OwnMethods(Changing):
     def zero_grad(self):
         super().zero_grad()

@@ -89,6 +89,18 @@ def test_optimizers_that_only_some_strategies_serve(world):
 
 
 @on_ranks(2)
+def test_a_method_that_sets_weights_from_a_share_of_the_state_is_refused(world):
+    class Swapping(optimizers.Lion):
+        def swap(self):
+            for weight, state in self.state.items():
+                weight.data.copy_(state["moment"])
+
+    (optimizer,) = fit(Net(optimizer=Swapping), "ddp_zero1", loader(4, 8)).optimizers
+    with pytest.raises(pl.ConfigurationError, match=r"Swapping\.swap\(\) changed weights outside step"):
+        optimizer.swap()
+
+
+@on_ranks(2)
 def test_an_optimizer_that_adds_noise_leaves_the_ranks_alike(world):
     fit(model := Net(optimizer=optimizers.Noisy), "ddp", loader(4, 16))
     first, second = of_all_ranks(model.net[0].weight.tolist())
@@ -207,7 +219,9 @@ def test_ddp_sharded_where_one_rank_differentiates_in_another_order(world):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_parameters_under_dp(device):
     devices = ["cpu"] * 2 if device == "cpu" else [f"cuda:{index % torch.cuda.device_count()}" for index in range(2)]
-    for cls in (models.Routed, models.Unused, models.Tied, models.Sparse, models.ThawsInItsLastStep, models.NewHead):
+    sparse = [models.Sparse] if device == "cpu" else []  # The simulated GPU has no sparse tensors.
+    changing = (models.ThawsInItsLastStep, models.NewHead, models.Caching, models.OwnMethods)
+    for cls in (models.Routed, models.Unused, models.Tied, *sparse, *changing):
         strategy = pl.strategies.DataParallelStrategy(devices)
         trainer(accelerator=device, strategy=strategy, max_epochs=2).fit(model := cls(), loader(2, 6))
         assert_same_weights(model, models.by_hand(cls(), 2, 6), 1e-5)

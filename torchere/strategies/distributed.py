@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchere import argument_checks as check
 from torchere.batches.nesting import map_tensors, tensors_in
@@ -215,6 +215,10 @@ class DistributedStrategy(ParallelStrategy):
 
     # The module's copies on the ranks
 
+    def connect(self, module: nn.Module) -> None:
+        self._forget_shared_state()
+        super().connect(module)
+
     @cached_property
     def _shared_parameters(self) -> SharedParameters:
         return SharedParameters(self.module)
@@ -240,9 +244,12 @@ class DistributedStrategy(ParallelStrategy):
         return [buffer for name, buffer in self.module.named_buffers() if name not in ignored]
 
     def release_module(self, to_host: bool) -> None:
+        self._forget_shared_state()
+        super().release_module(to_host)
+
+    def _forget_shared_state(self) -> None:
         vars(self).pop("_shared_buffers", None)
         vars(self).pop("_shared_parameters", None)
-        super().release_module(to_host)
 
 
 def _checked_backend(owner: object, backend: Any) -> Any:

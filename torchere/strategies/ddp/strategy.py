@@ -185,7 +185,7 @@ class DDPStrategy(DistributedStrategy):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         step = partial(super().optimizer_step, optimizer, **kwargs)
-        return self._random_steps.step(optimizer, step, closure)
+        return step(closure) if self._ddp is None else self._random_steps.step(optimizer, step, closure)
 
     # Following changes of the module
 

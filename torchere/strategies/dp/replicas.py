@@ -22,10 +22,13 @@ from torchere.strategies.dp.copies import copies_on
 
 
 class Replicas:
-    """One for each device. The first has the module's own tensors, and only its changes last."""
+    """One for each device. The first has the module's own tensors, and only its changes last.
 
-    def __init__(self, module: nn.Module, devices: Sequence[torch.device]) -> None:
-        self._module = module
+    ``assigned`` notes, from step to step, the plain attributes that steps have set. Their tensors follow each replica.
+    """
+
+    def __init__(self, module: nn.Module, devices: Sequence[torch.device], assigned: set[tuple[int, str]]) -> None:
+        self._module, self._assigned = module, assigned
         self._first: list[tuple[nn.Module, nn.Module, dict[str, Any], dict[str, Any]]] = []
         self._frozen_copies: list[tuple[Tensor, Tensor]] = []
         self.modules = [module]
@@ -39,6 +42,10 @@ class Replicas:
             _replica_of(module, copies, partial(share, device=device))
             for copies, device in zip(of_devices, devices, strict=True)
         ]
+        for copies, device in zip(of_devices[1:], devices[1:], strict=True):
+            for part_id, name in assigned:
+                if isinstance(other := copies.get(part_id), nn.Module) and name in vars(other):
+                    vars(other)[name] = _moved(vars(other)[name], devices[0], device)
         for part in module.modules():
             if isinstance(replica := of_devices[0].get(id(part)), nn.Module) and not holds_metric_state(part):
                 self._first.append((part, replica, dict(vars(replica)), _parts_of(replica)))
@@ -52,6 +59,7 @@ class Replicas:
             for name, value in vars(replica).items():
                 if value is not attributes.get(name, self):
                     vars(part)[name] = value
+                    self._assigned.add((id(part), name))
             own = buffer_slots(part)
             for name, buffer in buffer_slots(replica).items():
                 if name not in own:
@@ -88,6 +96,13 @@ def _replica_of(module: nn.Module, copies: dict[int, Any], share: Callable[[Any]
     if not isinstance(replica, torch.jit.ScriptModule):
         set_parameter_slots(replica, parameters)  # So that parameters() works.
     return replica
+
+
+def _moved(value: Any, home: torch.device, device: torch.device) -> Any:
+    """A list or a dict stays shared, since steps may collect their outputs in it."""
+    if type(value) is tuple:
+        return tuple(_moved(item, home, device) for item in value)
+    return value.to(device) if isinstance(value, Tensor) and value.device == home else value
 
 
 def _parts_of(module: nn.Module) -> dict[str, Any]:

@@ -47,6 +47,7 @@ class DataParallelStrategy(ParallelStrategy):
         self.threaded = check.flag(self, "threaded", threaded, optional=True)
         self._threads: ThreadPoolExecutor | None = None
         self._has_run = False
+        self._assigned: set[tuple[int, str]] = set()
 
     def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:
         if (num_nodes or 1) > 1:
@@ -72,7 +73,7 @@ class DataParallelStrategy(ParallelStrategy):
         if len(devices) > 1 and not self._has_run:  # Not at set-up: a checkpoint may give lazy parameters their values.
             refuse_lazy(self.module, self.strategy_name)
             self._has_run = True
-        replicas = Replicas(self.module, devices)
+        replicas = Replicas(self.module, devices, self._assigned)
         calls = [
             partial(_run_replica, replica, device, step, share, (move_to_device(shares[share], device), *indices))
             for replica, share, device in zip(replicas.modules, shares, devices, strict=True)

@@ -1,13 +1,17 @@
 """Making torch's or fairscale's sharded optimizer act for the user's, whose place it takes in the Trainer."""
 
-from functools import cache
+from functools import cache, partial
+from types import MethodType
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from torchere.errors import ConfigurationError
 from torchere.internals.optimizers import share_step_hooks
-from torchere.strategies.optimizer_shards.share import Share
+from torchere.strategies.optimizer_shards.share import Share, parameters_of
+from torchere.strategies.base import SHARDED_BY
 
 
 class StandIn(Optimizer):
@@ -28,7 +32,10 @@ class StandIn(Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "optim" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.optim.whole, name)
+        whole = self.optim.whole
+        value = getattr(whole, name)
+        is_doubtful = isinstance(value, MethodType) and not getattr(whole, "supports_sharding", None)
+        return partial(_leaving_weights_alone, whole, value) if is_doubtful and SHARDED_BY in vars(whole) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
@@ -76,6 +83,22 @@ def stand_in_for(whole: Optimizer, sharded: Any) -> Optimizer:
     sharded.__class__ = _with_stand_in(sharded.__class__)
     share_step_hooks(whole, sharded)
     return sharded  # type: ignore[no-any-return]
+
+
+def _leaving_weights_alone(whole: Optimizer, method: MethodType, *args: Any, **kwargs: Any) -> Any:
+    """A method that sets weights from the state, as to swap in their averages, would set only this rank's share."""
+
+    def checksums() -> Tensor:
+        return torch.stack([weight.detach().sum().real.nan_to_num().cpu().double() for weight in parameters_of(whole)])
+
+    before = checksums()
+    result = method(*args, **kwargs)
+    if not torch.equal(checksums(), before):
+        raise ConfigurationError(
+            f"{type(whole).__name__}.{method.__name__}() changed weights outside step(), but under strategy="
+            f"{vars(whole)[SHARDED_BY]!r} each rank has the state of only some. Use strategy=\"ddp\" or \"fsdp\"."
+        )
+    return result
 
 
 @cache
