@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from torchere.errors import ConfigurationError
 from torchere.internals.optimizers import share_step_hooks
-from torchere.strategies.optimizer_shards.share import Share, parameters_of
 from torchere.strategies.base import SHARDED_BY
+from torchere.strategies.optimizer_shards.share import Share, parameters_of
 
 
 class StandIn(Optimizer):
@@ -96,7 +96,7 @@ def _leaving_weights_alone(whole: Optimizer, method: MethodType, *args: Any, **k
     if not torch.equal(checksums(), before):
         raise ConfigurationError(
             f"{type(whole).__name__}.{method.__name__}() changed weights outside step(), but under strategy="
-            f"{vars(whole)[SHARDED_BY]!r} each rank has the state of only some. Use strategy=\"ddp\" or \"fsdp\"."
+            f'{vars(whole)[SHARDED_BY]!r} each rank has the state of only some. Use strategy="ddp" or "fsdp".'
         )
     return result
 
