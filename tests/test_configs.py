@@ -160,6 +160,15 @@ def test_hydra_can_build_the_trainer():
     assert any(isinstance(callback, pl.callbacks.LearningRateMonitor) for callback in run.callbacks)
 
 
+def test_several_loaders_may_come_in_a_config():
+    class Counts(Net):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("samples", len(batch[0]), reduce_fx="sum")
+
+    loaders = OmegaConf.create([loader(samples=5), loader(samples=7)], flags={"allow_objects": True})
+    assert [sum(result.values()) for result in trainer().validate(Counts(), loaders, verbose=False)] == [5, 7]
+
+
 def test_devices_and_compile_may_be_configs():
     assert len(trainer(devices=OmegaConf.create([0, 1]), strategy="dp").strategy.devices) == 2
     options = trainer(compile=OmegaConf.create({"options": {"epilogue_fusion": True}})).compile_options
