@@ -185,5 +185,5 @@ class OwnMethods(Changing):
         self.moved = True
         return super().to(*args, **kwargs)
 
-    def state_dict(self, *args, **kwargs):
-        return {name: value for name, value in super().state_dict(*args, **kwargs).items() if name != "net.0.bias"}
+    def state_dict(self):
+        return {name: value for name, value in super().state_dict().items() if name != "net.0.bias"}

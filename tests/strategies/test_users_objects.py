@@ -195,6 +195,23 @@ def test_parameters_that_are_refused_by_name(world):
 
 
 @on_ranks(2)
+def test_fsdp_calls_a_modules_own_methods(world):
+    fit(model := models.OwnMethods(), "fsdp", loader(4, 8)).save_checkpoint("last.ckpt")
+    saved, expected = torch.load("last.ckpt")["state_dict"], plain_loop(loader(8, 8))
+    assert model.moved and "net.0.bias" not in saved
+    torch.testing.assert_close(saved["net.0.weight"], expected[0].weight)
+
+
+@on_ranks(2)
+def test_a_second_fit_that_would_move_an_optimizers_state_to_other_ranks_is_refused(world):
+    kept = adam((model := models.Frozen()).parameters())
+    model.configure_optimizers = lambda: kept
+    fit(model, "ddp_sharded", loader(4, 8))
+    with pytest.raises(pl.ConfigurationError, match="shared out this Adam's state in another way"):
+        fit(model.requires_grad_(), "ddp_sharded", loader(4, 8))
+
+
+@on_ranks(2)
 def test_a_layer_that_only_rank_zero_adds_is_left_alone(world):
     class Model(models.Changing):
         def between(self, update, optimizer):

@@ -59,7 +59,7 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
         from fairscale.nn import ShardedDataParallel
 
         self._parameters = parameters_of(optimizer)
-        self._shared_parameters.optimizers = [optimizer]
+        self._shared_parameters.optimizers.add(optimizer)
         if len({parameter.dtype for parameter in self._parameters if parameter.requires_grad}) > 1:
             raise ConfigurationError(
                 f"strategy={self.strategy_name!r} needs all trained parameters in one dtype. Convert them, "

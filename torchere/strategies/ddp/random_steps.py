@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -21,7 +22,7 @@ class RandomSteps:
 
     def __init__(self, device: torch.device, shared: SharedParameters) -> None:
         self._device, self._shared = device, shared
-        self._is_random: dict[Optimizer, bool] = {}
+        self._is_random: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
 
     def step(self, optimizer: Optimizer, step: Callable[[Closure], Any], closure: Closure) -> Any:
         if optimizer in self._is_random:

@@ -101,7 +101,7 @@ class DDPStrategy(DistributedStrategy):
             )
         self._latest_module = id(self.module)
         shared = self._shared_parameters
-        shared.optimizers = list(optimizers)
+        shared.optimizers.update(optimizers)
         if shared.have_changed():
             shared.share_new(0)
         self._at_first = set(shared.by_name.values())
@@ -111,7 +111,7 @@ class DDPStrategy(DistributedStrategy):
         return optimizers
 
     def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._shared_parameters.optimizers.append(optimizer)
+        self._shared_parameters.optimizers.add(optimizer)
         return optimizer
 
     def _build_wrapper(self, trained: dict[str, nn.Parameter]) -> None:
@@ -184,7 +184,7 @@ class DDPStrategy(DistributedStrategy):
         return wrapper.sums(self.world_size)[: len(votes)] if is_sent else self.agree(votes)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        step = partial(super().optimizer_step, optimizer, **kwargs)
+        step: Callable[..., Any] = partial(super().optimizer_step, optimizer, **kwargs)
         return step(closure) if self._ddp is None else self._random_steps.step(optimizer, step, closure)
 
     # Following changes of the module

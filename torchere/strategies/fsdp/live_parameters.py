@@ -2,6 +2,7 @@
 
 from operator import is_
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -28,7 +29,7 @@ class LiveParameters:
             part: {name for name, parameter in part.named_parameters(recurse=False) if is_sharded(parameter)}
             for part in module.modules()
         }
-        self.optimizers: list[Optimizer] = []
+        self.optimizers: WeakSet[Optimizer] = WeakSet()
         self._newcomers: list[Tensor] = []
         self._names: dict[Tensor, str | None] = {}  # Of the parameters that losses have depended on.
         self._shards = {name: parameter for name, parameter in module.named_parameters() if is_sharded(parameter)}

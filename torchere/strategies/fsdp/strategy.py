@@ -154,11 +154,11 @@ class FSDPStrategy(DistributedStrategy):
 
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
         refuse_sparse(self.module, self.strategy_name)
-        self._live.optimizers = list(optimizers)
+        self._live.optimizers.update(optimizers)
         return [self._checked(optimizer) for optimizer in optimizers]
 
     def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._live.optimizers.append(optimizer)
+        self._live.optimizers.add(optimizer)
         self._live.check()
         return self._checked(optimizer)
 
@@ -221,6 +221,10 @@ class FSDPStrategy(DistributedStrategy):
     # Checkpoints
 
     def module_state(self) -> dict[str, Any]:
+        try:
+            inspect.signature(self.module.state_dict).bind(keep_vars=True)
+        except TypeError:  # An override without torch's arguments. Tied weights are then saved once for each name.
+            return map_tensors(self.module.state_dict(), self._as_saved)  # type: ignore[no-any-return]
         return converted_state(self.module, self._as_saved)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ class SharedParameters:
         """The shared ones, in the same order on all ranks."""
         self.version = 0
         """Grows whenever the ranks have compared their parameters."""
-        self.optimizers: list[Optimizer] = []
+        self.optimizers: WeakSet[Optimizer] = WeakSet()  # One that is replaced must be freed, with its state.
 
     def have_changed(self) -> bool:
         """Whether this rank has gained, lost or replaced a parameter or a submodule."""
