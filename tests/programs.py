@@ -108,12 +108,14 @@ def reshape_in_ranks():
             super().__init__()
             self.net[3] = torch.nn.Linear(8, 1)
             self.register_buffer("bank", torch.empty(0))
+            self.register_buffer("codebook", None)
 
         def setup(self, stage):
             self.net = network()
 
         def on_train_end(self):
-            self.bank = torch.ones(5)
+            self.bank, self.codebook = torch.ones(5), torch.ones(2)
+            self.register_buffer("late", torch.ones(3))
 
     class Pruned(Net):
         def on_train_end(self):
@@ -125,7 +127,7 @@ def reshape_in_ranks():
     except pl.RankError as error:
         print(error)
     assert_same_weights(model.net, plain_loop(loader(6)), 1e-5)
-    assert model.bank.tolist() == [1] * 5
+    assert [model.bank.tolist(), model.codebook.tolist(), model.late.tolist()] == [[1] * 5, [1] * 2, [1] * 3]
 
 
 class Failing(Net):

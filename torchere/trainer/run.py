@@ -21,7 +21,7 @@ from torchere.trainer import arguments
 from torchere.trainer.call import Call
 from torchere.trainer.checkpointing import restoring
 from torchere.trainer.checkpointing.finite_weights import non_finite_weights
-from torchere.trainer.checkpointing.identity import identity
+from torchere.trainer.checkpointing.identity import compare_optimizers, identity
 from torchere.trainer.checkpointing.loop_state import LoopState
 from torchere.trainer.checkpointing.paths import find_checkpoint
 from torchere.trainer.checkpointing.preemption import Preemption
@@ -179,6 +179,7 @@ class Run:
         checkpoint = find_checkpoint(trainer, self.call.ckpt_path, self.call.weights_only)
         restored_attributes = restoring.call_load_hook(self.module, checkpoint) if checkpoint else set()
         self._set_up_optimizers()
+        compare_optimizers(trainer, self.writer.identity, checkpoint)
         cleanup.enter_context(self._optimizer_lists.held_by(trainer.strategy))
         stopping = Stopping(trainer, self.preemption)
         kind = AutomaticOptimization if self.module.automatic_optimization else ManualOptimization

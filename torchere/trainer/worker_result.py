@@ -30,6 +30,7 @@ def report(trainer: Trainer, call: Call, result: Any) -> dict[str, Any]:
     message = {
         "result": result,
         "weights": call.module.state_dict(),
+        "buffers": [name for name, _ in call.module.named_buffers()],
         "fields": {name: getattr(trainer, name) for name in _TRAINER_FIELDS},
         "metrics": trainer.metrics.state_dict(),
         "callbacks": [callback.state_dict() for callback in trainer.callbacks],
@@ -48,7 +49,7 @@ def report(trainer: Trainer, call: Call, result: Any) -> dict[str, Any]:
 
 def receive(trainer: Trainer, call: Call, message: dict[str, Any]) -> Any:
     module, datamodule = call.module, call.sources.datamodule
-    _take_weights(trainer, call, message["weights"])
+    _take_weights(trainer, call, message["weights"], set(message["buffers"]) & message["weights"].keys())
     trainer.strategy.connect(module)
     trainer.strategy.teardown()
     if has_streams(trainer.strategy.root_device.type):
@@ -69,7 +70,7 @@ def receive(trainer: Trainer, call: Call, message: dict[str, Any]) -> Any:
     return message["result"]
 
 
-def _take_weights(trainer: Trainer, call: Call, weights: dict[str, Any]) -> None:
+def _take_weights(trainer: Trainer, call: Call, weights: dict[str, Any], buffers: set[str]) -> None:
     module, datamodule = call.module, call.sources.datamodule
     if _shapes(weights) != _shapes(module.state_dict()):  # The ranks may have built layers in these hooks.
         if datamodule is not None:
@@ -77,9 +78,14 @@ def _take_weights(trainer: Trainer, call: Call, weights: dict[str, Any]) -> None
         module.setup(call.fn)
         module.configure_model()
     trainer.precision_plugin.convert_module(module)
-    for name, buffer in module.named_buffers():
-        if name in weights and not nn.parameter.is_lazy(buffer) and buffer.shape != weights[name].shape:
-            buffer.data = torch.empty_like(weights[name])
+    for name, shape in _shapes(module.state_dict()).items():
+        if name in buffers and shape not in (None, weights[name].shape):
+            module.get_buffer(name).data = torch.empty_like(weights[name])
+    layers = dict(module.named_modules(remove_duplicate=False))
+    for path, _, name in (each.rpartition(".") for each in buffers - module.state_dict().keys()):
+        if path in layers:  # A step has registered it, or given it its first value.
+            vars(layers[path]).pop(name, None)
+            layers[path].register_buffer(name, weights[f"{path}.{name}".lstrip(".")])
     try:
         module.load_state_dict(weights)
     except RuntimeError as error:

@@ -68,8 +68,20 @@ def closure(rate):
     return schedule
 
 
+def one_of_two_lambdas(number):
+    if number == 1:
+        return lambda x: x + 1
+    return lambda x: x - 1
+
+
+def lambda_with_default(rate):
+    return lambda step, rate=rate: rate
+
+
 def lambda_with_global(rate):
-    return eval("lambda step: rate", {"rate": rate})
+    global RATE
+    RATE = rate
+    return lambda step: RATE
 
 
 MAKERS = {
@@ -80,8 +92,8 @@ MAKERS = {
     "class in a dict": lambda n: {"layers": [(nn.ReLU, nn.Tanh)[n - 1]]},
     "number beside a class": lambda n: {"layer": nn.ReLU, "width": n},
     "functions of one name": lambda n: (torch.sum, np.sum)[n - 1],
-    "lambda": lambda n: (lambda x: x + 1, lambda x: x - 1)[n - 1],
-    "default of a lambda": lambda n: lambda x, rate=n: rate,
+    "lambda": one_of_two_lambdas,
+    "default of a lambda": lambda_with_default,
     "global of a lambda": lambda_with_global,
     "closure": closure,
     "method": lambda n: Augment(n).apply,
@@ -134,8 +146,15 @@ def test_what_may_not_be_a_setting_is_a_warning():
 def test_what_is_too_large_to_compare_is_a_warning(monkeypatch):
     monkeypatch.setattr(descriptions, "BUDGET", 5)
     fit(Trial([nn.ReLU] * 9), epochs=1)
-    with pytest.warns(UserWarning, match="setting is too large to compare in full"):
+    with pytest.warns(UserWarning, match="setting cannot be compared in full"):
         assert fit(Trial([nn.ReLU] * 9)).ckpt_path
+
+
+def test_two_lambdas_of_one_line_are_a_warning():
+    first, second = lambda x: x + 1, lambda x: x - 1
+    fit(Trial(first), epochs=1)
+    with pytest.warns(UserWarning, match="setting cannot be compared in full"):
+        fit(Trial(second))
 
 
 def test_an_object_that_training_changed_is_still_the_same_trials():
@@ -152,3 +171,19 @@ def test_a_checkpoint_without_descriptions_still_resumes():
     del old["loops"]["identity"]["objects"]
     torch.save(old, path)
     assert fit(Trial(partial(max, 1))).ckpt_path
+
+
+def test_another_learning_rate_is_a_warning_though_no_hyperparameters_are_saved():
+    class Unsaved(Scalar):
+        def __init__(self, rate):
+            super().__init__()
+            self.rate = rate
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), self.rate)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    fit(Unsaved(0.1), epochs=1)
+    assert fit(Unsaved(0.1)).ckpt_path
+    with pytest.warns(UserWarning, match=r"another trial's: .*\['lr'\] was 0\.1, and fit ignores the new 0\.2\. If"):
+        fit(Unsaved(0.2), epochs=3)

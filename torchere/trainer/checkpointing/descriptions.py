@@ -6,9 +6,10 @@ import re
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy
@@ -44,12 +45,13 @@ def describe(name: str, value: Any, stop_at: Iterable[Any]) -> dict[str, Any]:
         path, item, is_setting = waiting.popleft()
         item = without_start_time(item) if is_config(item) else item
         text, parts = _take_apart(item)
+        found["is_whole"] &= not _is_lambda(item) or _text_of_lambda(item) is not None
         found["settings" if is_setting else "attributes"][path] = _shortened(text)
         if id(item) not in seen:
             seen[id(item)] = item
             for (step, part, is_own_setting), _ in zip(parts, range(BUDGET), strict=False):
                 waiting.append((path + step, part, is_setting and is_own_setting))
-    return found | {"is_whole": not waiting}
+    return found | {"is_whole": found["is_whole"] and not waiting}
 
 
 def _take_apart(value: Any) -> tuple[str, Iterable[Part]]:
@@ -76,7 +78,7 @@ def _take_apart(value: Any) -> tuple[str, Iterable[Part]]:
     if isinstance(value, MethodType):
         return value.__name__, [(".__self__", value.__self__, True)]
     if isinstance(value, FunctionType):
-        return _full_name(value) + _checksum_of_lambda(value), _parts_of_function(value)
+        return (_is_lambda(value) and _text_of_lambda(value)) or _full_name(value), _parts_of_function(value)
     if isinstance(value, (type, ModuleType)) or inspect.isroutine(value):
         return _full_name(value), ()
     attributes = attributes_of(value)
@@ -104,34 +106,32 @@ def _of_array(array: Any) -> str:
 
 def _parts_of_function(function: FunctionType) -> Iterator[Part]:
     """The values that it has captured. For a lambda, which is written to hold settings, also the globals it names."""
-    code = function.__code__
     yield ".__defaults__", function.__defaults__, True
     yield ".__kwdefaults__", function.__kwdefaults__, True
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield f".{name}", cell.cell_contents, True
-        except ValueError:  # A variable that has no value yet.
-            continue
-    for name in code.co_names if code.co_name == "<lambda>" else ():
-        if name in function.__globals__:
-            yield f".{name}", function.__globals__[name], True
+    with suppress(ValueError):  # A captured variable has no value yet.
+        variables = inspect.getclosurevars(function)
+        named = {**variables.nonlocals, **(variables.globals if _is_lambda(function) else {})}
+        yield from ((f".{name}", value, True) for name, value in named.items())
 
 
-def _checksum_of_lambda(function: FunctionType) -> str:
-    """Lambdas have no names to tell them apart."""
+def _is_lambda(value: Any) -> bool:
+    return isinstance(value, FunctionType) and value.__name__ == "<lambda>"
 
-    def contents(constant: Any) -> Any:
-        if isinstance(constant, CodeType):
-            return constant.co_code, constant.co_names, [contents(inner) for inner in constant.co_consts]
-        return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
 
-    return _checksum(repr(contents(function.__code__)).encode()) if function.__code__.co_name == "<lambda>" else ""
+def _text_of_lambda(function: FunctionType) -> str | None:
+    """A lambda has no name to tell it from others. None if its source is gone, or it shares its line with another."""
+    try:
+        source = inspect.getsource(function)
+    except OSError:
+        return None
+    starts = [match.start() for match in re.finditer(r"\blambda\b", source)]
+    return " ".join(source[starts[0] :].split()) if len(starts) == 1 else None
 
 
 def _parts_of_object(value: Any, attributes: dict[str, Any]) -> Iterator[Part]:
     """An attribute is a setting if the class takes an argument of its name."""
-    codes = (getattr(inspect.unwrap(cls.__init__), "__code__", None) for cls in type(value).__mro__)  # type: ignore[misc]
-    arguments = {name for code in codes if code for name in inspect.getargs(code).args}
+    constructors = filter(inspect.isfunction, (vars(cls).get("__init__") for cls in type(value).__mro__))
+    arguments = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
     is_module = isinstance(value, nn.Module)
     for name, item in attributes.items():
         is_setting = name.lstrip("_") in arguments or isinstance(value, (SimpleNamespace, Namespace))

@@ -104,7 +104,11 @@ def _all_differences(checkpoint: dict[str, Any], module: Module, datamodule: Dat
 def _doubts(checkpoint: dict[str, Any], module: Module, datamodule: DataModule | None) -> list[str]:
     objects = _objects(module, datamodule)
     found = _differences_in_objects(checkpoint, objects, "attributes")
-    found += [f"{name} is too large to compare in full" for name in objects if not objects[name]["is_whole"]]
+    found += [
+        f"{name} cannot be compared in full, being very large or an unreadable lambda"
+        for name in objects
+        if not objects[name]["is_whole"]
+    ]
     saved_class, own_class = _saved(checkpoint).get("datamodule_class"), datamodule and type(datamodule).__qualname__
     if module.trainer.state.fn == "fit" and saved_class and own_class and saved_class != own_class:
         found.append(f"it was trained on a {saved_class}, not a {own_class}")
