@@ -3,7 +3,6 @@
 import itertools
 import multiprocessing
 import queue
-import random
 import threading
 import time
 import traceback
@@ -13,17 +12,14 @@ from collections import defaultdict, namedtuple
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchere as pl
 from torchere.data import DataFetcher, move_to_device
 
-from jobs import on_ranks
 from reference import Net, Scalar, assert_same_weights, loader, numbers, plain_loop, trainer
 
 DEPTHS = [None, 0, 1, 3]
@@ -272,26 +268,3 @@ def test_waiting_for_data_is_told_once_with_the_remedy():
         trainer(max_epochs=3).fit(Scalar(), numbers(range(7), collate_fn=slowly))
     (message,) = (str(warning.message) for warning in caught)
     assert "of its time waiting for data" in message and "num_workers" in message and "prefetch_batches" in message
-
-
-class Draws(torch.utils.data.Dataset):
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return torch.tensor([torch.rand(()), np.random.rand(), random.random()], dtype=torch.float64)
-
-
-@on_ranks(2)
-def test_ranks_workers_and_epochs_draw_different_numbers_and_a_rerun_the_same(world):
-    class Model(Scalar):
-        def on_train_batch_start(self, batch, batch_idx):
-            self.draws = [*getattr(self, "draws", []), *batch.flatten().tolist()]
-
-    def draws():
-        pl.seed_everything(3)
-        (run := trainer(devices=dist.get_world_size(), max_epochs=2)).fit(Model(), DataLoader(Draws(), num_workers=2))
-        return [value for own in run.strategy.gather_objects(run.model.draws) for value in own]
-
-    first = draws()
-    assert len(set(first)) == 8 * 3 and draws() == first

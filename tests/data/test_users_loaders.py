@@ -294,6 +294,34 @@ def test_weights_predictions_and_resumes_on_several_ranks(world):
         check_resume(RESUMED[name], world, 7)
 
 
+@on_ranks(2)
+def test_a_checkpoint_whose_sampler_was_drawn_ahead(world):
+    class Cursor(data.Sampler):
+        position = 0
+
+        def __iter__(self):
+            self.position = 0
+            while self.position < 8:
+                self.position += 1
+                yield self.position - 1
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    (run := trainer(devices=world, max_steps=1)).fit(Scalar(), DataLoader(Values(), sampler=Cursor()))
+    run.save_checkpoint("saved.ckpt")
+    checkpoint = torch.load("saved.ckpt")
+    for saved in checkpoint["loops"]["ranks"]:  # As a release wrote it that shared out every sampler in advance.
+        del saved["position"]["stride"]
+        saved["position"]["objects"]["sampler"].update(state_dict={"position": 8}, attributes={"position": 8})
+    torch.save(checkpoint, older := f"older_{dist.get_rank()}.ckpt")
+    trainer(devices=world).fit(model := Scalar(), DataLoader(Values(), sampler=Cursor()), ckpt_path=older)
+    assert model.gradients == [2.5, 4.5, 6.5]
+
+
 def test_a_fetcher_leaves_open_an_iterator_that_the_loader_keeps():
     class Keeping:
         stream = (torch.tensor(number) for number in count())
@@ -330,6 +358,29 @@ def test_a_stop_iteration_from_the_dataset_is_reported():
     labels = iter(range(2))
     with warns_once("raised StopIteration"):
         fit(Seeing(), numbers(range(4), collate_fn=lambda samples: samples[0] + next(labels)), max_epochs=1)
+
+
+class Draws(data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.tensor([torch.rand(()), np.random.rand(), random.random()], dtype=torch.float64)
+
+
+@on_ranks(2)
+def test_ranks_workers_and_epochs_draw_different_numbers_and_a_rerun_the_same(world):
+    class Model(Scalar):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.draws = [*getattr(self, "draws", []), *batch.flatten().tolist()]
+
+    def draws():
+        pl.seed_everything(3)
+        (run := trainer(devices=dist.get_world_size(), max_epochs=2)).fit(Model(), DataLoader(Draws(), num_workers=2))
+        return [value for own in run.strategy.gather_objects(run.model.draws) for value in own]
+
+    first = draws()
+    assert len(set(first)) == 8 * 3 and draws() == first
 
 
 # Changes during a run

@@ -1,6 +1,7 @@
 """How a loader is read on several ranks: its indices or its batches are shared out, or each rank reads its own."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from torchere.data.shared_batches import SharedBatches
 from torchere.data.variants import prefetch_factor_of
 from torchere.errors import ConfigurationError, warn
 
+_SAMPLERS = ("sampler", "batch_sampler")
 _ROUNDS_IN_HAND = 3  # Beside those read ahead: the one that is asked for, the one being copied, and one to draw in.
 
 
@@ -137,6 +139,18 @@ class ShardedByIndex(ShardedLoader):
         if self._batcher is not None and self._batcher.batch_size != self._planned_batch_size:
             self._warn_of_late_batch_size()
         return super()._agree_on_round(index, batch)
+
+    def position(self, rounds: int) -> dict[str, Any]:
+        return super().position(rounds) | {"stride": self._sharer.stride}
+
+    def seek(
+        self, position: dict[str, Any], on_arrival: Callable[[bool], None], on_progress: Callable[[int, bool], None]
+    ) -> int:
+        """Without the key ``stride``, a sampler's saved state is many rounds ahead. Skipping finds the right one."""
+        if "stride" not in position and "objects" in position:
+            others = {path: state for path, state in position["objects"].items() if not path.startswith(_SAMPLERS)}
+            position = position | {"objects": others}
+        return super().seek(position, on_arrival, on_progress)
 
     def _warn_of_late_batch_size(self) -> None:
         if self._has_stock_samplers and not self._has_warned and self.ranks.is_global_zero:
