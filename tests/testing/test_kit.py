@@ -118,6 +118,8 @@ def test_an_exception_breaks_the_promise_that_met_it():
 @on_ranks(2)
 def test_on_several_ranks_an_exception_ends_the_check_and_keeps_what_was_found(world):
     class CannotAccumulate(wrong.ReduceIgnoresItsOp):
+        promises_not_made = "unused"
+
         def accumulate(self, loss, backward):
             raise NotImplementedError("later")
 
@@ -135,6 +137,12 @@ def test_an_inexact_plugin_passes_with_the_promises_that_it_does_not_make(world,
     outcomes = check_plugin(plugin, accelerator="cpu", devices=world, precision=precision)
     assert outcomes == dict.fromkeys(PROMISES) | dict.fromkeys(plugin.promises_not_made, NOT_MADE)
     assert "differ by" in verdict(plugin, plugin.promises_not_made[-1], devices=world, precision=precision)
+
+
+@on_ranks(2)
+def test_a_static_graph_does_not_promise_unused_parameters(world):
+    outcomes = check_plugin(lambda: pl.strategies.DDPStrategy(static_graph=True), accelerator="cpu", devices=world)
+    assert outcomes == dict.fromkeys(PROMISES) | {"unused": NOT_MADE}
 
 
 def test_a_plugin_may_learn_at_another_rate_than_sgd():

@@ -217,6 +217,38 @@ class DropsTheOddSample(SingleDeviceStrategy):
         return super().run_step(step, ([part[: len(part) // 2 * 2] for part in batch], *indices))
 
 
+@breaks("clipping", "only those above the limit")
+class ScalesSmallGradientsUp(SingleDeviceStrategy):
+    def clip_grad_norm(self, optimizer, parameters, max_norm):
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        self.scale_gradients(optimizer, gradients, max_norm / nn.utils.get_total_norm(gradients).item())
+
+
+@breaks("manual", "only on the optimizer that they are given")
+class ClipsTheWholeModule(SingleDeviceStrategy):
+    def clip_grad_norm(self, optimizer, parameters, max_norm):
+        super().clip_grad_norm(optimizer, self.module.parameters(), max_norm)
+
+
+@breaks("manual", "closure of optimizer.step was not called")
+class DropsTheClosure(SingleDeviceStrategy):
+    def optimizer_step(self, optimizer, closure=None, **kwargs):
+        return optimizer.step()
+
+
+@breaks("steps", "validation_step ran with module.training=True")
+class EvaluatesInTrainingMode(SingleDeviceStrategy):
+    def run_step(self, step, args):
+        self.module.train()
+        return super().run_step(step, args)
+
+
+@breaks("steps", "must pass the output to step.end")
+class SkipsTheStepsEnd(SingleDeviceStrategy):
+    def run_step(self, step, args):
+        return step.call(*args)
+
+
 # Training types of several ranks
 
 
@@ -250,7 +282,7 @@ class AsksRankZeroWhatIsUsed(Averaging):
         return [parameter for parameter, used in zip(self.module.parameters(), is_used, strict=True) if used]
 
 
-@breaks("unused", "in thawed.*unfrozen in the second epoch")
+@breaks("unused", "in thawed.*unfrozen during the run")
 class RemembersWhatWasTrainable(Averaging):
     def wrap(self, optimizers):
         self.trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
@@ -292,6 +324,15 @@ class IdleRankDropsItsGradients(AllReduce):
 class CompressesTheVotes(AllReduce):
     def synchronize(self, loss, backward, votes):
         return super().synchronize(loss, backward, torch.tensor(votes).bfloat16().tolist())
+
+
+@breaks("manual", "Averaging again must leave the first pass's gradients as they are")
+class DividesTheLossAndSums(Sums):
+    def accumulate(self, loss, backward):
+        super().accumulate(loss, lambda loss: backward(loss / self.world_size))
+
+    def synchronize(self, loss, backward, votes):
+        return super().synchronize(loss, lambda loss: backward(loss / self.world_size), votes)
 
 
 @breaks("start", "Ranks 0 and 1 differ.*copy_module_state must give")

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from torchere.batches.nesting import local_part
 from torchere.callbacks import Callback
@@ -20,6 +19,10 @@ class Notes:
 
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     """What each step computed in."""
+    modes: dict[str, tuple[bool, bool]] = field(default_factory=dict)
+    """For each step, whether the module was in training mode and whether gradients were enabled."""
+    has_called: set[str] = field(default_factory=set)
+    """Which of ``validation_step_end`` and the closure."""
     converted_integers: str | None = None
     validations: list[dict[str, Tensor]] = field(default_factory=list)
     """What the rank held in each validation run, beginning with the sanity check."""
@@ -50,8 +53,11 @@ class ObservedProblem(Problem):
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         output = super().training_step(batch, batch_idx)
-        self._note_dtypes("training_step", batch)
+        self._note_step("training_step", batch)
         return output
+
+    def closure(self) -> None:
+        self.notes.has_called.add("closure")
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         super().backward(loss, *args, **kwargs)
@@ -64,30 +70,38 @@ class ObservedProblem(Problem):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         output = self(batch)
-        self._note_dtypes("validation_step", batch)
+        self._note_step("validation_step", batch)
         if self.trainer.world_size > 1:
             held = {"the model's output": output, "a frozen parameter": self.frozen, "a buffer": self.running_mean}
             self.notes.validations.append({name: value.detach().to("cpu", copy=True) for name, value in held.items()})
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("loss", mse_loss(self(batch), batch[1]))
+    def validation_step_end(self, outputs: Any) -> None:
+        self.notes.has_called.add("validation_step_end")
+
+    def test_step(self, batch: Any, batch_idx: int) -> Any:
+        output = self(batch)
         self.log("samples", len(batch[0]), reduce_fx="sum")
-        self._note_dtypes("test_step", batch)
+        self._note_step("test_step", batch)
+        return output
+
+    def on_test_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.log("mean output", outputs.cpu().float().mean())  # On the host, so that XLA has less to compile.
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         output = self(batch)
-        self._note_dtypes("predict_step", batch)
+        self._note_step("predict_step", batch)
         return output
 
-    def _note_dtypes(self, step: str, batch: Any) -> None:
+    def _note_step(self, step: str, batch: Any) -> None:
         self.notes.dtypes[step] = self.net[1].seen  # type: ignore[assignment]
+        self.notes.modes[step] = (self.training, torch.is_grad_enabled())
         for name, tensor in (("the batch's integers", batch[2]), ("an integer buffer", self.batches_seen)):
             if tensor.is_floating_point():
                 self.notes.converted_integers = name
 
     def on_train_end(self) -> None:
-        scheduler: Any = self.trainer.lr_scheduler_configs[0].scheduler
-        self.notes.scheduler_steps = scheduler.last_epoch
+        for config in self.trainer.lr_scheduler_configs:
+            self.notes.scheduler_steps = config.scheduler.last_epoch
         self.notes.is_tied = self.gain.weight is self.tied_gain.weight
 
     def on_fit_end(self) -> None:

@@ -16,6 +16,7 @@ LOSS_FACTOR = 1 / 32  # So that no step overflows at a loss scaler's first scale
 CLIP_LIMITS = {"norm": 1.0 * LOSS_FACTOR, "value": 0.1 * LOSS_FACTOR}  # Some gradients are above, and some below.
 OVERFLOWS = {1: torch.inf, 3: torch.nan}
 """The updates in which the last rank finds this value in one gradient."""
+_THAWED_AT = 3  # The last update of a run that accumulates 3 batches.
 _TOKENS_PER_SAMPLE = 50_021  # A batch's loss weight is then too large for float16.
 
 
@@ -26,9 +27,11 @@ class Plan:
     accumulate: int = 1
     clipping: tuple[str, ...] = ()
     """The algorithm of each epoch."""
+    is_manual: bool = False
+    """Each step makes two backward passes, and steps two optimizers."""
     overflows: bool = False
     has_unused: bool = False
-    """Adds parameters that are used never, by one sample only, and from the second epoch on."""
+    """Adds a parameter that is never used, one that only one sample uses, and one that is unfrozen late."""
     is_random: bool = False
     """Shuffles, drops out and uses Adam, so that there is much to resume. No hand-written loop is run."""
     validates: bool = False
@@ -73,6 +76,7 @@ class Problem(Module):
     def __init__(self, plan: Plan = Plan(), ranks: int = 1) -> None:
         super().__init__()
         self.plan, self.ranks = plan, ranks
+        self.automatic_optimization = not plan.is_manual
         dropout = nn.Dropout(0.2 if plan.is_random else 0.0)
         self.net = nn.Sequential(nn.Linear(4, 8), _Probe(), nn.Tanh(), dropout, nn.Linear(8, 2, bias=False))
         generator = torch.Generator().manual_seed(1)
@@ -99,48 +103,65 @@ class Problem(Module):
         output: Tensor = self.tied_gain(self.gain(self.net(batch[0]))) + bias
         if self.plan.has_unused:
             output = output + self.thawed
-            is_rare = batch[2] == 3 * BATCH_SIZE * self.ranks - 1  # It is in the last rank's third batch.
-            if not self.skips_rare or is_rare.any():
-                output = output + is_rare[:, None] * self.rare
+            rare_sample = (ROUNDS - 1) * BATCH_SIZE * self.ranks - 1  # It is in the last rank's last batch.
+            if not self.skips_rare or rare_sample in batch[2].cpu():
+                output = output + (batch[2] == rare_sample)[:, None] * self.rare
         return output
 
     def loss(self, batch: Any) -> Tensor:
         return mse_loss(self(batch), batch[1]) * LOSS_FACTOR
 
-    def thaw(self, epoch: int) -> None:
-        if self.plan.has_unused and epoch:
+    def thaw(self, update: int) -> None:
+        if self.plan.has_unused and update == _THAWED_AT:
             self.thawed.requires_grad_(True)
 
     def configure_optimizers(self) -> Any:
         others = [parameter for name, parameter in self.named_parameters() if not name.startswith("net.")]
         # Through its weight decay, a gradient of zeros changes a parameter, where a gradient of None does not.
         groups: Any = [{"params": self.net.parameters()}, {"params": others, "weight_decay": 0.2 * LOSS_FACTOR}]
-        optimizer: torch.optim.Optimizer
-        if self.plan.is_random:
-            optimizer = torch.optim.Adam(groups, lr=0.03, betas=(0.5, 0.9), eps=1e-3)  # float16 can hold these.
-        else:
-            optimizer = torch.optim.SGD(groups, lr=0.1 / LOSS_FACTOR, momentum=0.5)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        sgd = partial(torch.optim.SGD, lr=0.1 / LOSS_FACTOR, momentum=0.5)
+        if self.plan.is_manual:
+            return [sgd([group]) for group in groups], []
+        adam = partial(torch.optim.Adam, lr=0.03, betas=(0.5, 0.9), eps=1e-3)  # float16 can hold these.
+        optimizer = adam(groups) if self.plan.is_random else sgd(groups)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
 
     # The hand-written loop calls none of the following
 
-    def on_train_epoch_start(self) -> None:
-        self.thaw(self.current_epoch)
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.thaw(self.global_step)
         self.skips_rare = not self.trainer.strategy.needs_every_rank_to_step
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         self.running_mean.lerp_(batch[0].mean(0).to(self.running_mean.dtype), 0.5)
         self.batches_seen.add_(1)
+        if self.plan.is_manual:
+            return self._manual_step(batch)
         if self.plan.overflows and self.trainer.strategy.data_parallel_rank == self.ranks - 1:
             self.overflow = OVERFLOWS.get(self.global_step)
         loss, self.overflow = self.loss(batch), None
         return {"loss": loss, "loss_weight": len(batch[0]) * _TOKENS_PER_SAMPLE} if self.plan.accumulate > 1 else loss
 
-    def configure_gradient_clipping(self, optimizer: Any, *settings: Any, **named_settings: Any) -> None:
+    def _manual_step(self, batch: Any) -> None:
+        optimizers: Any = self.optimizers()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        for _ in range(2):
+            self.manual_backward(self.loss(batch) / 2)
+        for optimizer in optimizers:
+            self._clip(optimizer)
+            optimizer.step(closure=self.closure if self.trainer.strategy.supports_closures else None)
+
+    def closure(self) -> None:
+        """The gradients are there already."""
+
+    def _clip(self, optimizer: Any) -> None:
         if self.plan.clipping:
             algorithm = self.plan.clipping[self.current_epoch]
             self.clip_gradients(optimizer, CLIP_LIMITS[algorithm], algorithm)
+
+    def configure_gradient_clipping(self, optimizer: Any, *settings: Any, **named_settings: Any) -> None:
+        self._clip(optimizer)
 
 
 def _with_first_value(value: float, gradient: Tensor) -> Tensor:
@@ -153,19 +174,20 @@ def by_hand(plan: Plan, ranks: int, skips_rare: bool) -> dict[str, Tensor]:
     """The weights after training in float32, in one process, on the CPU."""
     model = Problem(plan, ranks)
     model.skips_rare = skips_rare
-    configured = model.configure_optimizers()
-    optimizer, scheduler = configured["optimizer"], configured["lr_scheduler"]["scheduler"]
+    optimizers, schedulers = model.configure_optimizers()
     batches = list(zip(*(part.split(BATCH_SIZE * plan.accumulate * ranks) for part in samples(ranks)), strict=True))
-    for epoch in range(EPOCHS):
-        model.thaw(epoch)
-        for update, batch in enumerate(batches, epoch * len(batches)):
-            if plan.overflows and update in OVERFLOWS:
-                continue
-            optimizer.zero_grad()
-            model.loss(batch).backward()
+    for update, batch in enumerate(batches * EPOCHS):
+        if plan.overflows and update in OVERFLOWS:
+            continue
+        model.thaw(update)
+        model.zero_grad()
+        model.loss(batch).backward()
+        for optimizer in optimizers:
             if plan.clipping:
-                clip = nn.utils.clip_grad_norm_ if plan.clipping[epoch] == "norm" else nn.utils.clip_grad_value_
-                clip(model.parameters(), CLIP_LIMITS[plan.clipping[epoch]])
+                algorithm = plan.clipping[update // len(batches)]
+                clip = nn.utils.clip_grad_norm_ if algorithm == "norm" else nn.utils.clip_grad_value_
+                clip([p for group in optimizer.param_groups for p in group["params"]], CLIP_LIMITS[algorithm])
             optimizer.step()
-            scheduler.step()
+        for scheduler in schedulers:
+            scheduler["scheduler"].step()
     return {name: parameter.detach() for name, parameter in model.named_parameters()}

@@ -10,6 +10,8 @@ from torchere.testing.problem import EPOCHS, LOSS_FACTOR, OVERFLOWS, ROUNDS, Pla
 from torchere.testing.runs import Fit, Runs
 
 _UPDATES = ROUNDS * EPOCHS
+_MANUAL_WITH_CLIPPING = Plan(is_manual=True, clipping=("norm", "value"))
+_UNUSED_WITH_ACCUMULATION = Plan(accumulate=3, has_unused=True)
 _NEVER_TRAINED = ("frozen", "unused")  # The promises of these names look at them.
 
 
@@ -45,6 +47,19 @@ def dtype(runs: Runs) -> str | None:
                     f"{step} did not compute in the precision plugin's dtype, {runs.precision.dtype}, but in {seen}. "
                     "Override forward_context, which serves all four steps, and enter step.context in any other thread"
                 )
+    return None
+
+
+def steps(runs: Runs) -> str | None:
+    for notes in (*runs.plain.notes, *runs.evaluation.notes):
+        for step, (is_training, has_gradients) in notes.modes.items():
+            if not is_training == has_gradients == (step == "training_step"):
+                return (
+                    f"{step} ran with module.training={is_training} and torch.is_grad_enabled()={has_gradients}. Leave "
+                    "both as the Trainer has set them, also in replicas and other threads"
+                )
+    if "validation_step_end" not in runs.plain.notes[0].has_called:
+        return "The module's validation_step_end was not called. run_step must pass the output to step.end, if any"
     return None
 
 
@@ -85,26 +100,6 @@ def schedule(runs: Runs) -> str | None:
     return None
 
 
-def accumulation(runs: Runs) -> str | None:
-    return _advise(
-        _against_plain_loop(runs, runs.fit(Plan(accumulate=3))),
-        "Each backward pass must add to the earlier ones' gradients, at the same scale, and a rank whose last loss is "
-        "None must still send those. The votes hold loss weights that half precision cannot",
-    )
-
-
-def clipping(runs: Runs) -> str | None:
-    if not (by_either := _against_plain_loop(runs, runs.fit(Plan(clipping=("norm", "value"))))):
-        return None
-    advice = (
-        "the averaged gradients, and only those above the limit. A plugin that scales the loss must set scales_loss, "
-        "and remove the scale in unscale, once however often that is called"
-    )
-    if by_norm := _against_plain_loop(runs, runs.fit(Plan(clipping=("norm", "norm")))):
-        return f"{by_norm}. clip_grad_norm must take one norm over all parameters and shards. It must clip {advice}"
-    return f"{by_either}. clip_grad_value must clip {advice}"
-
-
 def frozen(runs: Runs) -> str | None:
     return _advise(
         _has_moved(runs, runs.plain.model.frozen, "A frozen parameter"),
@@ -123,23 +118,63 @@ def tied(runs: Runs) -> str | None:
 
 def unused(runs: Runs) -> str | None:
     try:
-        fit = runs.fit(Plan(accumulate=2, has_unused=True))
+        fit = runs.fit(_UNUSED_WITH_ACCUMULATION)
     except ConfigurationError:  # As ddp does. The user is told, and so is not misled.
         return None
     return _advise(
         _has_moved(runs, fit.model.unused, "A parameter that no step uses"),
         "Where no rank has a gradient, leave it None: with zeros, weight decay and momentum still act on it",
     ) or _advise(
-        _against_plain_loop(runs, fit) if _equals_plain_loop(runs) else None,
-        "One parameter is used by one rank in one batch, and one is unfrozen in the second epoch. In each update, "
+        _against_plain_loop(runs, fit) if _keeps(runs, weights, accumulation) else None,
+        "One parameter is used by one rank in one batch, and one is unfrozen during the run. In each update, "
         "average those for which any rank has a gradient, or raise ConfigurationError on all ranks",
     )
+
+
+def accumulation(runs: Runs) -> str | None:
+    if _has_passed(runs, _UNUSED_WITH_ACCUMULATION):
+        return None
+    return _advise(
+        _against_plain_loop(runs, runs.fit(Plan(accumulate=3))),
+        "Each backward pass must add to the earlier ones' gradients, at the same scale, and a rank whose last loss is "
+        "None must still send those. The votes hold loss weights that half precision cannot",
+    )
+
+
+def manual(runs: Runs) -> str | None:
+    if not runs.strategy.supports_manual_optimization:
+        return None
+    fit = runs.fit(_MANUAL_WITH_CLIPPING if runs.makes("clipping") else Plan(is_manual=True))
+    if not _keeps(runs, clipping):
+        fit = runs.fit(Plan(is_manual=True))
+    if runs.strategy.supports_closures and "closure" not in fit.notes[0].has_called:
+        return "The closure of optimizer.step was not called. Pass it on in optimizer_step, or unset supports_closures"
+    return _advise(
+        _against_plain_loop(runs, fit) if _keeps(runs, weights) else None,
+        "The step made two backward passes, which both go through synchronize, and stepped two optimizers. Averaging "
+        "again must leave the first pass's gradients as they are, and unscaling, clipping and stepping must act only "
+        "on the optimizer that they are given. Or unset supports_manual_optimization",
+    )
+
+
+def clipping(runs: Runs) -> str | None:
+    if _has_passed(runs, _MANUAL_WITH_CLIPPING):
+        return None
+    if not (by_either := _against_plain_loop(runs, runs.fit(Plan(clipping=("norm", "value"))))):
+        return None
+    advice = (
+        "the averaged gradients, and only those above the limit. A plugin that scales the loss must set scales_loss, "
+        "and remove the scale in unscale, once however often that is called"
+    )
+    if by_norm := _against_plain_loop(runs, runs.fit(Plan(clipping=("norm", "norm")))):
+        return f"{by_norm}. clip_grad_norm must take one norm over all parameters and shards. It must clip {advice}"
+    return f"{by_either}. clip_grad_value must clip {advice}"
 
 
 def overflow(runs: Runs) -> str | None:
     if not runs.precision.scales_loss:
         return None
-    fit = runs.overflowing
+    fit = runs.fit(Plan(overflows=True))
     for update, value in OVERFLOWS.items():
         sums = [notes.weight_sums for notes in fit.notes]
         if stepped := [rank for rank, of_rank in enumerate(sums) if of_rank[update] != of_rank[update - 1]]:
@@ -159,7 +194,7 @@ def overflow(runs: Runs) -> str | None:
             "precision plugin's optimizer_step must return False for a step that it skips, and take all the others"
         )
     return _advise(
-        _against_plain_loop(runs, fit) if _equals_plain_loop(runs) else None,
+        _against_plain_loop(runs, fit) if _keeps(runs, weights) else None,
         "After an overflow, keep nothing of its gradients, and unscale by the scale that backward used",
     )
 
@@ -172,8 +207,9 @@ def evaluation(runs: Runs) -> str | None:
             "data_parallel_size, and that run_step runs the whole batch"
         )
     with torch.no_grad():
-        expected = {"loss": Problem().loss(batch) / LOSS_FACTOR, "predictions": Problem()(batch)}
-    found = {"loss": torch.tensor(done.logged["loss"])}
+        outputs = Problem()(batch)
+    expected = {"a logged mean": outputs.mean(), "predictions": outputs}
+    found = {"a logged mean": torch.tensor(done.logged["mean output"])}
     found |= {} if done.predictions is None else {"predictions": done.predictions}
     return _advise(
         _differ("The results and one process's", found, expected, runs.tolerance),
@@ -183,7 +219,7 @@ def evaluation(runs: Runs) -> str | None:
 
 def resume(runs: Runs) -> str | None:
     # An overflow moves the loss scale from its first value, so that it shows if the scale is not restored.
-    overflows = runs.precision.scales_loss and runs.makes("overflow") and not overflow(runs)
+    overflows = runs.precision.scales_loss and _keeps(runs, overflow)
     unbroken, resumed = runs.unbroken_and_resumed(overflows)
     what = "The weights of a resumed run and an unbroken one's"
     if wrong := _differ(what, resumed.model.state_dict(), unbroken.model.state_dict(), tolerance=0):
@@ -204,8 +240,8 @@ def resume(runs: Runs) -> str | None:
 PROMISES: dict[str, Callable[[Runs], str | None]] = {
     check.__name__: check
     for check in (
-        *(learning, teardown, dtype, collectives, start, replicas, weights, schedule),
-        *(accumulation, clipping, frozen, tied, unused, overflow, evaluation, resume),
+        *(learning, teardown, dtype, steps, collectives, start, replicas, weights, schedule),
+        *(frozen, tied, unused, accumulation, manual, clipping, overflow, evaluation, resume),
     )
 }
 
@@ -214,9 +250,14 @@ def _advise(fault: str | None, advice: str) -> str | None:
     return fault and f"{fault}. {advice}"
 
 
-def _equals_plain_loop(runs: Runs) -> bool:
-    """If even plain training differs, by design or not, a harder run's weights say nothing new."""
-    return runs.makes("weights") and not weights(runs)
+def _has_passed(runs: Runs, harder: Plan) -> bool:
+    """Whether an earlier promise's run, which does the same and more, equalled the plain loop. That saves a run."""
+    return harder in runs.fits and not _against_plain_loop(runs, runs.fits[harder])
+
+
+def _keeps(runs: Runs, *promises: Callable[[Runs], str | None]) -> bool:
+    """If a promise does not hold, by design or not, a harder run that builds on it can show nothing new."""
+    return all(runs.makes(promise.__name__) and not promise(runs) for promise in promises)
 
 
 def _against_plain_loop(runs: Runs, fit: Fit) -> str | None:

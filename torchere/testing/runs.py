@@ -18,6 +18,7 @@ from torchere.batches.nesting import is_sharded
 from torchere.callbacks import ModelCheckpoint
 from torchere.matmul_precision import matmul_settings
 from torchere.registry import StrategyRegistry
+from torchere.strategies import DDPStrategy
 from torchere.testing.observation import NoteCollector, Notes, ObservedProblem
 from torchere.testing.problem import BATCH_SIZE, EPOCHS, Plan, Problem, loader, samples
 from torchere.trainer import Trainer
@@ -59,10 +60,14 @@ class Runs:
             for part in (first.accelerator, self.strategy, self.precision)
         }
         """For each of the three plugins, the promises that it does not make."""
+        if isinstance(self.strategy, DDPStrategy) and self.strategy.ddp_kwargs.get("static_graph"):
+            self.declared["static_graph=True"] = ["unused"]  # Its user has said that all steps use the same ones.
         self.ranks = self.strategy.data_parallel_size
         self.rounding = _TOLERANCES.get(self.precision.dtype, 1e-5)
         self.tolerance = self.rounding if tolerance is None else tolerance
         self._folder = f".torchere-check-{uuid.uuid4().hex}"
+        self.fits: dict[Plan, Fit] = {}
+        """Those that have been made so far."""
 
     def makes(self, promise: str) -> bool:
         return all(promise not in names for names in self.declared.values())
@@ -80,7 +85,12 @@ class Runs:
         self._folder = self.strategy.broadcast(self._folder)
         return os.path.join(self._folder, name)
 
-    def fit(self, plan: Plan, saver: ModelCheckpoint | None = None, ckpt_path: str | None = None) -> Fit:
+    def fit(self, plan: Plan) -> Fit:
+        if plan not in self.fits:
+            self.fits[plan] = self._fit(plan)
+        return self.fits[plan]
+
+    def _fit(self, plan: Plan, saver: ModelCheckpoint | None = None, ckpt_path: str | None = None) -> Fit:
         before, collector = _process_state(self.strategy.root_device), NoteCollector()
         trainer = self._trainer(
             accumulate_grad_batches=plan.accumulate,
@@ -106,15 +116,11 @@ class Runs:
         first = torch.zeros(BATCH_SIZE * self.ranks, dtype=torch.long)
         return DataLoader(TensorDataset(*(part[first] for part in samples(self.ranks))), BATCH_SIZE)
 
-    @cached_property
+    @property
     def plain(self) -> Fit:
         return self.fit(
             Plan(validates=True, starts_apart=self.makes("start"), tries_collectives=self.makes("collectives"))
         )
-
-    @cached_property
-    def overflowing(self) -> Fit:
-        return self.fit(Plan(overflows=True))
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -135,7 +141,7 @@ class Runs:
                 every_n_train_steps=_RESUMED_AT,
                 auto_insert_metric_name=False,
             )
-            fits.append(self.fit(plan, saver, path))
+            fits.append(self._fit(plan, saver, path))
         return fits[0], fits[1]
 
     def remove_files(self) -> None:
