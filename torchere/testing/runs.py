@@ -68,6 +68,8 @@ class Runs:
         self._folder = f".torchere-check-{uuid.uuid4().hex}"
         self.fits: dict[Plan, Fit] = {}
         """Those that have been made so far."""
+        # The first optimizer of a process imports much of torch. Forked ranks would each do that in every run.
+        Problem().configure_optimizers()
 
     def makes(self, promise: str) -> bool:
         return all(promise not in names for names in self.declared.values())
