@@ -179,6 +179,7 @@ class Accelerator:
         optimizers = build_optimizers()
         for optimizer in optimizers:
             check_state_is_whole(optimizer, training_type)
+            training_type.check_optimizer(optimizer)
             move_state_to_parameters(optimizer)
         return self._use(training_type.wrap(precision.connect(module, optimizers)))
 
@@ -191,6 +192,7 @@ class Accelerator:
         check_adopts_optimizers(precision, "connect")
         check_adopts_optimizers(training_type, "wrap")
         check_state_is_whole(optimizer, training_type)
+        training_type.check_optimizer(optimizer)
         move_state_to_parameters(optimizer)
         return training_type.adopt_optimizer(precision.adopt_optimizer(optimizer))
 

@@ -198,6 +198,9 @@ class TrainingTypePlugin(ABC):
     def shard_parameters(self) -> None:
         """Replace the module's parameters by shards, before optimizers are built on them."""
 
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        """Raise ``ConfigurationError`` to refuse it. It is still as the user built it, on the module's own weights."""
+
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
         """Wrap ``self.model`` and the optimizers for training. Return the optimizers to use."""
         return optimizers

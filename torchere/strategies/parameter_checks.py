@@ -1,7 +1,6 @@
 """Parameters that a training type cannot serve like the others."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -44,11 +43,10 @@ def outside_of(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:
 
 
 @rank_zero_only
-def warn_of_outsiders(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-    for optimizer in optimizers:
-        if shapes := [str(tuple(parameter.shape)) for parameter in outside_of(module, optimizer)]:
-            warn(
-                f"The {type(optimizer).__name__} trains tensors that are no parameters of {type(module).__name__}, of "
-                f"the shapes {listed(shapes)}. The ranks do not keep those alike. Make each an attribute of the module "
-                "before the optimizer is built, with nn.ParameterList or nn.ModuleList in place of a list."
-            )
+def warn_of_outsiders(module: nn.Module, optimizer: Optimizer) -> None:
+    if shapes := [str(tuple(parameter.shape)) for parameter in outside_of(module, optimizer)]:
+        warn(
+            f"The {type(optimizer).__name__} trains tensors that are no parameters of {type(module).__name__}, of the "
+            f"shapes {listed(shapes)}. The ranks do not keep those alike. Make each an attribute of the module before "
+            "the optimizer is built, with nn.ParameterList or nn.ModuleList in place of a list."
+        )

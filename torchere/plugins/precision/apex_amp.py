@@ -43,6 +43,8 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
         self.amp_options = {"verbosity": 0} | amp_options
         self.precision = _NATIVE[amp_level]
         self.dtype = torch.float32 if amp_level == "O0" else torch.float16
+        if amp_options.get("loss_scale", "dynamic" if amp_level in ("O1", "O2") else 1.0) != "dynamic":
+            self.promises_not_made = ("overflow",)  # With a fixed loss scale, Apex skips no step.
         self._module: nn.Module | None = None
         self._weights: dict[Optimizer, list[Tensor]] = {}  # The module's own, where an optimizer may hold masters.
         self._skips: dict[Optimizer, bool] = {}  # For those that are unscaled, and have yet to step.
@@ -77,6 +79,7 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
         self._module, self._latest_module = module, id(module)
         self._weights = {optimizer: list(self.main_params(optimizer)) for optimizer in optimizers}
         self._unpatched = [(part, vars(part).get("forward"), {*state_dict_hooks(part)}) for part in module.modules()]
+        self._frozen = [weight for weights in self._weights.values() for weight in weights if not weight.requires_grad]
         # Apex casts a model's inputs in its forward, and a step may well call self.net and not self.
         networks = list(_networks(module))
         self.amp.initialize(networks, list(optimizers) or None, opt_level=self.amp_level, **self.amp_options)
@@ -114,6 +117,11 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
     def unscale(self, optimizer: Optimizer) -> None:
         if optimizer in self._skips:
             return
+        if self.amp_level == "O2" and any(weight.grad is not None for weight in self._frozen):
+            raise ConfigurationError(
+                'A parameter was unfrozen during the fit. At amp_level="O2" Apex has no master weight for it, and '
+                'would leave its gradient scaled. Use amp_level="O1", or precision="16-mixed".'
+            )
         step, scale = vars(optimizer).get("step"), self._scale()
         with self.amp.scale_loss(torch.zeros(()), [optimizer]):
             pass  # Leaving it unscales, updates the scale, and on overflow swaps step() for one that does nothing.
@@ -156,7 +164,7 @@ class ApexMixedPrecisionPlugin(MixedPrecisionPlugin):
                 del state_dict_hooks(part)[key]
         if self.amp_level == "O1":
             unpatch_torch()
-        del self._on_load, self._unpatched
+        del self._on_load, self._unpatched, self._frozen
         self._module, self._weights, self._skips = None, {}, {}
 
 

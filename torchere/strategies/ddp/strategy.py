@@ -90,10 +90,12 @@ class DDPStrategy(DistributedStrategy):
             name = f"ddp_find_unused_parameters_{str(allowed).lower()}"
             registry.register(name, cls, f"{description} leave parameters unused", find_unused_parameters=allowed)
 
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        if self.world_size > 1:
+            warn_of_outsiders(self.module, optimizer)
+
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
         refuse_lazy(self.module, self.strategy_name)
-        if self.world_size > 1:
-            warn_of_outsiders(self.module, optimizers)
         if self._latest_module not in (None, id(self.module)) and getattr(self.ddp_comm_state, "iter", None):
             warn(
                 f"The {type(self.ddp_comm_state).__name__} of this {type(self).__name__} has counted the steps of "

@@ -152,22 +152,14 @@ class FSDPStrategy(DistributedStrategy):
             )
         return layers
 
-    def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+    def check_optimizer(self, optimizer: Optimizer) -> None:
         refuse_sparse(self.module, self.strategy_name)
-        self._live.optimizers.update(optimizers)
-        return [self._checked(optimizer) for optimizer in optimizers]
-
-    def adopt_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        refuse_unsharded(self.module, optimizer, self.strategy_name)
         self._live.optimizers.add(optimizer)
         self._live.check()
-        return self._checked(optimizer)
-
-    def _checked(self, optimizer: Optimizer) -> Optimizer:
-        refuse_unsharded(self.module, optimizer, self.strategy_name)
         if self.world_size > 1:
-            warn_of_outsiders(self.module, [optimizer])
+            warn_of_outsiders(self.module, optimizer)
             trial.check_parts_of_parameters(optimizer, self, _sharded_like)
-        return optimizer
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
         (any_changed,) = process_group.meet("copying weights or buffers", [self._shared_buffers.have_changed()])
