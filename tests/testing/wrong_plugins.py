@@ -173,6 +173,12 @@ class BuildsNewParameters(pl.plugins.DoublePrecision):
                 setattr(layer, name, nn.Parameter(parameter.double(), parameter.requires_grad))
 
 
+@breaks("frozen", "became trainable. Keep requires_grad")
+class ThawsWhatItConverts(pl.plugins.DoublePrecision):
+    def convert_module(self, module):
+        super().convert_module(module.requires_grad_())
+
+
 @breaks("learning", "the new weights reach the module")
 class NeverCopiesItsMastersBack(pl.PrecisionPlugin):
     def connect(self, module, optimizers):
@@ -241,6 +247,13 @@ class EvaluatesInTrainingMode(SingleDeviceStrategy):
     def run_step(self, step, args):
         self.module.train()
         return super().run_step(step, args)
+
+
+@breaks("steps", "drew the same random numbers")
+class RewindsTheGenerator(SingleDeviceStrategy):
+    def run_step(self, step, args):
+        with torch.random.fork_rng(devices=[]):
+            return super().run_step(step, args)
 
 
 @breaks("steps", "must pass the output to step.end")

@@ -23,6 +23,8 @@ class Notes:
     """For each step, whether the module was in training mode and whether gradients were enabled."""
     has_called: set[str] = field(default_factory=set)
     """Which of ``validation_step_end`` and the closure."""
+    draws: list[float] = field(default_factory=list)
+    """A random number from each training step of a run that validates."""
     converted_integers: str | None = None
     validations: list[dict[str, Tensor]] = field(default_factory=list)
     """What the rank held in each validation run, beginning with the sanity check."""
@@ -31,6 +33,7 @@ class Notes:
     weight_sums: list[float] = field(default_factory=list)
     """After each update of a run that overflows."""
     scheduler_steps: int = 0
+    is_frozen: bool = True
     is_tied: bool = True
     wrong_collective: str | None = None
     plain_loop: dict[str, Tensor] = field(default_factory=dict)
@@ -54,6 +57,8 @@ class ObservedProblem(Problem):
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         output = super().training_step(batch, batch_idx)
         self._note_step("training_step", batch)
+        if self.plan.validates:
+            self.notes.draws.append(torch.rand((), dtype=torch.float64, device="cpu").item())
         return output
 
     def closure(self) -> None:
@@ -102,6 +107,7 @@ class ObservedProblem(Problem):
     def on_train_end(self) -> None:
         for config in self.trainer.lr_scheduler_configs:
             self.notes.scheduler_steps = config.scheduler.last_epoch
+        self.notes.is_frozen = not self.frozen.requires_grad
         self.notes.is_tied = self.gain.weight is self.tied_gain.weight
 
     def on_fit_end(self) -> None:

@@ -58,6 +58,8 @@ def steps(runs: Runs) -> str | None:
                     f"{step} ran with module.training={is_training} and torch.is_grad_enabled()={has_gradients}. Leave "
                     "both as the Trainer has set them, also in replicas and other threads"
                 )
+    if len(set(runs.plain.notes[0].draws)) < _UPDATES:
+        return "Training steps drew the same random numbers, so dropout would repeat. Do not seed or rewind a generator"
     if "validation_step_end" not in runs.plain.notes[0].has_called:
         return "The module's validation_step_end was not called. run_step must pass the output to step.end, if any"
     return None
@@ -101,6 +103,8 @@ def schedule(runs: Runs) -> str | None:
 
 
 def frozen(runs: Runs) -> str | None:
+    if not all(notes.is_frozen for notes in runs.plain.notes):
+        return "A frozen parameter became trainable. Keep requires_grad as it is, also on a converted copy"
     return _advise(
         _has_moved(runs, runs.plain.model.frozen, "A frozen parameter"),
         "Leave its gradient None: with zeros, weight decay and momentum still act on it",
