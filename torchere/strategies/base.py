@@ -69,6 +69,8 @@ class TrainingTypePlugin(ABC):
     """Set by training types that span processes."""
     compute_dtype: torch.dtype = torch.float32
     """What steps compute in. The accelerator sets it, so that shards can be gathered in that type."""
+    module_is_borrowed: bool = False
+    """Whether a run around this one goes on with the module, so that ``teardown`` must leave it on its device."""
 
     module: nn.Module
     """The user's module, from ``connect`` on."""
@@ -385,7 +387,7 @@ class TrainingTypePlugin(ABC):
 
     def teardown(self) -> None:
         """Unwrap the model, move it to the CPU and free the device's cached memory."""
-        self.release_module(to_host=True)
+        self.release_module(to_host=not self.module_is_borrowed)
 
     def release_module(self, to_host: bool) -> None:
         if hasattr(self, "module"):

@@ -250,8 +250,5 @@ class Run:
             self.loop.optimization.release_gradients()
         trainer.metrics.move_to_host()
         drop_graphs(self.module)
-        if self.call.borrows_layers:
-            trainer.precision_plugin.teardown()
-            metric_sync.remove(self.module)
-        else:
-            trainer.accelerator.teardown(self.loop.optimization.optimizers if self.loop else trainer.optimizers)
+        trainer.strategy.module_is_borrowed = self.call.borrows_layers
+        trainer.accelerator.teardown(self.loop.optimization.optimizers if self.loop else trainer.optimizers)

@@ -42,7 +42,14 @@ class ManualOptimization(Optimization):
         self._is_uneven, self._unstepped = uneven is not None, list(self.optimizers)
         self._weight = 0 if batch is NO_BATCH else 1 if size is None or self.update.weights.equal else size
         if uneven is None:
-            return self.run_step(self.step, (batch, index)[: self.arity])
+            output = self.run_step(self.step, (batch, index)[: self.arity])
+        else:
+            output = self._run_in_uneven_round(uneven, index)
+        if self.has_other_ranks:
+            self.stop_requests = self._sum_over_ranks("end", *self.stopping.requests())
+        return output
+
+    def _run_in_uneven_round(self, uneven: UnevenRound, index: int) -> Any:
         batch = uneven.batch
         with dummy_step(self.trainer, batch) if uneven.is_idle else nullcontext(), self._ban_on_collectives:
             self._ban_on_collectives.enter_context(self.strategy.uneven_round())
@@ -52,8 +59,6 @@ class ManualOptimization(Optimization):
         self._bypasses.check_gradients_are_unused()
         self.update.end()
         self.trainer.progress.updates += 1
-        if self.has_other_ranks:
-            self.stop_requests = self._sum_over_ranks("end", *self.stopping.requests())
 
     def unapplied_gradients(self) -> dict[str, Tensor]:
         """The step may be accumulating for any optimizer that it left alone."""
