@@ -114,7 +114,7 @@ class ObservedProblem(Problem):
         self.notes.is_tied &= self.gain.weight is self.tied_gain.weight  # The module has now left the device.
         # The loop runs in a rank: after a backward pass of its own, a parent could fork no more ranks.
         if self.trainer.is_global_zero and not self.plan.is_random:
-            self.notes.plain_loop = by_hand(self.plan, self.ranks, self.skips_rare)
+            self.notes.plain_loop = by_hand(self.plan, self.ranks, self.trainer.strategy.needs_every_rank_to_step)
 
 
 class NoteCollector(Callback):

@@ -16,7 +16,7 @@ LOSS_FACTOR = 1 / 32  # So that no step overflows at a loss scaler's first scale
 CLIP_LIMITS = {"norm": 1.0 * LOSS_FACTOR, "value": 0.1 * LOSS_FACTOR}  # Some gradients are above, and some below.
 OVERFLOWS = {1: torch.inf, 3: torch.nan}
 """The updates in which the last rank finds this value in one gradient."""
-_THAWED_AT = 3  # The last update of a run that accumulates 3 batches.
+_THAWED_AT = 1  # An update.
 _TOKENS_PER_SAMPLE = 50_021  # A batch's loss weight is then too large for float16.
 
 
@@ -24,6 +24,7 @@ _TOKENS_PER_SAMPLE = 50_021  # A batch's loss weight is then too large for float
 class Plan:
     """How one run differs from plain training."""
 
+    epochs: int = EPOCHS
     accumulate: int = 1
     clipping: tuple[str, ...] = ()
     """The algorithm of each epoch."""
@@ -93,8 +94,9 @@ class Problem(Module):
         self.register_buffer("batches_seen", torch.zeros((), dtype=torch.long))
         self.overflow: float | None = None
         """What the next backward pass puts into the gradient of ``bias``."""
-        self.skips_rare = True
-        """Whether a batch without the rare sample leaves ``rare`` out of its graph."""
+        self.rare_sample = 2 * BATCH_SIZE * ranks - 1  # It is in the last rank's second batch.
+        self.uses_rare = False
+        """Whether the next forward pass has ``rare`` in its graph."""
 
     def forward(self, batch: Any) -> Tensor:
         bias = self.bias.clone()
@@ -103,9 +105,8 @@ class Problem(Module):
         output: Tensor = self.tied_gain(self.gain(self.net(batch[0]))) + bias
         if self.plan.has_unused:
             output = output + self.thawed
-            rare_sample = (ROUNDS - 1) * BATCH_SIZE * self.ranks - 1  # It is in the last rank's last batch.
-            if not self.skips_rare or rare_sample in batch[2].cpu():
-                output = output + (batch[2] == rare_sample)[:, None] * self.rare
+            if self.uses_rare:
+                output = output + (batch[2] == self.rare_sample)[:, None] * self.rare
         return output
 
     def loss(self, batch: Any) -> Tensor:
@@ -130,7 +131,9 @@ class Problem(Module):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.thaw(self.global_step)
-        self.skips_rare = not self.trainer.strategy.needs_every_rank_to_step
+        strategy = self.trainer.strategy
+        has_rare_sample = batch_idx == 1 and strategy.data_parallel_rank == self.ranks - 1
+        self.uses_rare = has_rare_sample or strategy.needs_every_rank_to_step  # Such ranks must all have one graph.
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         self.running_mean.lerp_(batch[0].mean(0).to(self.running_mean.dtype), 0.5)
@@ -170,16 +173,16 @@ def _with_first_value(value: float, gradient: Tensor) -> Tensor:
     return gradient
 
 
-def by_hand(plan: Plan, ranks: int, skips_rare: bool) -> dict[str, Tensor]:
+def by_hand(plan: Plan, ranks: int, always_uses_rare: bool) -> dict[str, Tensor]:
     """The weights after training in float32, in one process, on the CPU."""
     model = Problem(plan, ranks)
-    model.skips_rare = skips_rare
     optimizers, schedulers = model.configure_optimizers()
     batches = list(zip(*(part.split(BATCH_SIZE * plan.accumulate * ranks) for part in samples(ranks)), strict=True))
-    for update, batch in enumerate(batches * EPOCHS):
+    for update, batch in enumerate(batches * plan.epochs):
         if plan.overflows and update in OVERFLOWS:
             continue
         model.thaw(update)
+        model.uses_rare = always_uses_rare or model.rare_sample in batch[2]
         model.zero_grad()
         model.loss(batch).backward()
         for optimizer in optimizers:

@@ -11,7 +11,7 @@ from torchere.testing.runs import Fit, Runs
 
 _UPDATES = ROUNDS * EPOCHS
 _MANUAL_WITH_CLIPPING = Plan(is_manual=True, clipping=("norm", "value"))
-_UNUSED_WITH_ACCUMULATION = Plan(accumulate=3, has_unused=True)
+_UNUSED_WITH_ACCUMULATION = Plan(epochs=1, accumulate=3, has_unused=True)
 _NEVER_TRAINED = ("frozen", "unused")  # The promises of these names look at them.
 
 

@@ -20,7 +20,7 @@ from torchere.matmul_precision import matmul_settings
 from torchere.registry import StrategyRegistry
 from torchere.strategies import DDPStrategy
 from torchere.testing.observation import NoteCollector, Notes, ObservedProblem
-from torchere.testing.problem import BATCH_SIZE, EPOCHS, Plan, Problem, loader, samples
+from torchere.testing.problem import BATCH_SIZE, Plan, Problem, loader, samples
 from torchere.trainer import Trainer
 
 PluginSource = str | Callable[[], Any]
@@ -79,7 +79,7 @@ class Runs:
             StrategyRegistry.get(self._plugin) if isinstance(self._plugin, str) else self._plugin and self._plugin()
         )
         plugins: dict[str, Any] = {"plugins": [plugin, *self._arguments.get("plugins", ())]} if plugin else {}
-        settings: dict[str, Any] = {"quiet": True, "logger": False, "enable_checkpointing": False, "max_epochs": EPOCHS}
+        settings: dict[str, Any] = {"quiet": True, "logger": False, "enable_checkpointing": False}
         return Trainer(**self._arguments | plugins | settings | arguments)
 
     def _path(self, name: str) -> str:
@@ -95,6 +95,7 @@ class Runs:
     def _fit(self, plan: Plan, saver: ModelCheckpoint | None = None, ckpt_path: str | None = None) -> Fit:
         before, collector = _process_state(self.strategy.root_device), NoteCollector()
         trainer = self._trainer(
+            max_epochs=plan.epochs,
             accumulate_grad_batches=plan.accumulate,
             callbacks=[collector, saver] if saver else [collector],
             enable_checkpointing=saver is not None,
