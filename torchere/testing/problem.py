@@ -27,7 +27,7 @@ class Plan:
     epochs: int = EPOCHS
     accumulate: int = 1
     clipping: tuple[str, ...] = ()
-    """The algorithm of each epoch."""
+    """The algorithm of each epoch; under manual optimisation, of each optimizer."""
     is_manual: bool = False
     """Each step makes two backward passes, and steps two optimizers."""
     overflows: bool = False
@@ -151,20 +151,20 @@ class Problem(Module):
             optimizer.zero_grad()
         for _ in range(2):
             self.manual_backward(self.loss(batch) / 2)
-        for optimizer in optimizers:
-            self._clip(optimizer)
+        for index, optimizer in enumerate(optimizers):
+            self._clip(optimizer, index)
             optimizer.step(closure=self.closure if self.trainer.strategy.supports_closures else None)
 
     def closure(self) -> None:
         """The gradients are there already."""
 
-    def _clip(self, optimizer: Any) -> None:
+    def _clip(self, optimizer: Any, index: int) -> None:
         if self.plan.clipping:
-            algorithm = self.plan.clipping[self.current_epoch]
+            algorithm = self.plan.clipping[index]
             self.clip_gradients(optimizer, CLIP_LIMITS[algorithm], algorithm)
 
     def configure_gradient_clipping(self, optimizer: Any, *settings: Any, **named_settings: Any) -> None:
-        self._clip(optimizer)
+        self._clip(optimizer, self.current_epoch)
 
 
 def _with_first_value(value: float, gradient: Tensor) -> Tensor:
@@ -185,9 +185,9 @@ def by_hand(plan: Plan, ranks: int, always_uses_rare: bool) -> dict[str, Tensor]
         model.uses_rare = always_uses_rare or model.rare_sample in batch[2]
         model.zero_grad()
         model.loss(batch).backward()
-        for optimizer in optimizers:
+        for index, optimizer in enumerate(optimizers):
             if plan.clipping:
-                algorithm = plan.clipping[update // len(batches)]
+                algorithm = plan.clipping[index if plan.is_manual else update // len(batches)]
                 clip = nn.utils.clip_grad_norm_ if algorithm == "norm" else nn.utils.clip_grad_value_
                 clip([p for group in optimizer.param_groups for p in group["params"]], CLIP_LIMITS[algorithm])
             optimizer.step()
