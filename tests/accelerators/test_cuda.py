@@ -271,3 +271,14 @@ def test_a_model_summary_and_a_checkpoint_of_a_recurrent_model():
     fitted = on_gpu(enable_model_summary=True, enable_checkpointing=True, plugins=pl.plugins.AsyncCheckpointIO())
     fitted.fit(model := Model(), loader())
     assert_same_weights(Model.load_from_checkpoint(fitted.checkpoint_callback.best_model_path), model)
+
+
+def test_a_second_trainer_leaves_the_running_module_on_the_gpu():
+    class Testing(Net):
+        def on_train_epoch_end(self):
+            on_gpu().test(self, loader(), verbose=False)
+            with pytest.raises(pl.ConfigurationError, match="move it to cpu"):
+                trainer().test(self, loader())
+
+    on_gpu(max_epochs=2).fit(model := Testing(), loader())
+    assert_same_weights(model.net, plain_loop(loader(), epochs=2, device="cuda"))
