@@ -1,5 +1,7 @@
 """Running real processes from a test, with a hard timeout, and leaving none behind."""
 
+import quick_start  # noqa: F401
+
 import atexit
 import functools
 import importlib

@@ -3,6 +3,8 @@
 Each rank leaves its process id, and what the test needs to know, in files in the working folder.
 """
 
+import quick_start  # noqa: F401
+
 import ctypes
 import json
 import os

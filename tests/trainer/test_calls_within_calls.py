@@ -96,7 +96,10 @@ def test_a_second_trainer_fits_a_copy_even_within_a_test():
         (lambda run, module: trainer().test(module, loader(), "other.ckpt"), "load other weights"),
         (lambda run, module: trainer(precision="bf16-true").test(module, loader()), "convert it to bf16-true"),
         (lambda run, module: trainer(strategy="ddp", devices=2).test(module, loader()), "start ranks"),
-        (lambda run, module: trainer(strategy=run.strategy).test(Net(), loader()), "SingleDeviceStrategy is in use"),
+        (
+            lambda run, module: trainer(strategy=run.strategy).test(Net(), loader()),
+            "belongs to a Trainer that is running",
+        ),
     ],
 )
 def test_a_second_trainer_that_would_do_harm_is_refused(call, harm):

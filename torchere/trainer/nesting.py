@@ -34,7 +34,6 @@ def inside_other_runs(trainer: Trainer, call: Call) -> Iterator[None]:
     """Refuse a call that would disturb a run around it. Afterwards, give that run back what the call has borrowed."""
     outer_trainers = _running.get()
     for outer in outer_trainers:
-        _check_own_plugins(trainer, outer)
         if _shares_layers(call, outer):
             _check_can_borrow(trainer, call, outer)
             call.borrows_layers = True
@@ -53,15 +52,6 @@ def _shares_layers(call: Call, outer: Trainer) -> bool:
     theirs = outer.lightning_module
     held = {*map(id, theirs.parameters()), *map(id, theirs.buffers()), id(theirs)}
     return not held.isdisjoint(map(id, (*call.module.parameters(), *call.module.buffers(), call.module)))
-
-
-def _check_own_plugins(trainer: Trainer, outer: Trainer) -> None:
-    for name in ("strategy", "precision_plugin"):
-        if getattr(trainer, name) is getattr(outer, name):
-            raise ConfigurationError(
-                f"This Trainer's {type(getattr(trainer, name)).__name__} is in use by the {outer.state.fn} around it. "
-                "Give each Trainer its own, or name it by a string."
-            )
 
 
 def _check_can_borrow(trainer: Trainer, call: Call, outer: Trainer) -> None:
