@@ -216,9 +216,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     @never_compiled
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list if there are several. Their ``step`` minds precision and strategy."""
-        if use_pl_optimizer:
+        optimizers: list[Any] = self.trainer.optimizers  # In a test after fit, these are the ones that it left.
+        if use_pl_optimizer and self.trainer.state.fn == "fit":
             self.trainer.updates.follow_optimizers()
-        optimizers = self.trainer.updates.managed if use_pl_optimizer else self.trainer.optimizers
+            optimizers = self.trainer.updates.managed
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
     @never_compiled

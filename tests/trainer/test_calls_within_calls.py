@@ -79,6 +79,24 @@ def test_a_second_trainer_tests_the_running_module(hook):
     torch.testing.assert_close(fit_calling(hook, evaluate), undisturbed(), rtol=0, atol=0)
 
 
+def test_a_second_trainer_fits_a_probe_on_layers_that_are_accumulating():
+    class Probe(Net):
+        def __init__(self, encoder):
+            super().__init__()
+            self.encoder = encoder
+
+        def forward(self, batch):
+            return self.encoder(batch[0]) + self.net(batch[0])
+
+        def configure_optimizers(self):
+            return self.make_optimizer(self.net.parameters())
+
+    def probe(run, module):
+        trainer().fit(Probe(module.net), loader())
+
+    torch.testing.assert_close(fit_calling("on_train_batch_end", probe), undisturbed(), rtol=0, atol=0)
+
+
 def test_a_second_trainer_fits_a_copy_even_within_a_test():
     class Probing(Net):
         def on_test_end(self):

@@ -77,6 +77,21 @@ def test_an_optimizer_is_replaced_under_other_plugins(options):
     assert_same_weights(model.net, switching_loop(4), 3e-3)
 
 
+def test_a_step_replaces_the_optimizer_of_its_own_update():
+    class Model(Net):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 4:
+                self.trainer.optimizers = [optimizer := adam(self.parameters())]
+                self.trainer.lr_scheduler_configs.append(
+                    {"scheduler": ExponentialLR(optimizer, 0.5), "interval": "step"}
+                )
+                assert self.lr_schedulers().gamma == 0.5
+            return self.loss(batch)
+
+    trainer(max_epochs=2).fit(model := Model(), loader())
+    assert_same_weights(model.net, switching_loop(4, decay=0.5))
+
+
 def test_a_replaced_scheduler_steps():
     trainer(max_epochs=2, callbacks=At("on_train_batch_start", 4, to_decaying_adam)).fit(model := Net(), loader())
     assert_same_weights(model.net, switching_loop(4, decay=0.5))
@@ -132,6 +147,14 @@ def test_a_replaced_optimizer_survives_a_resume_that_trains_nothing():
     run.save_checkpoint("b.ckpt")
     trainer(max_epochs=3).fit(model := Net(), loader(), ckpt_path="b.ckpt")
     assert_same_weights(model.net, switching_loop(4, epochs=3))
+
+
+def test_a_test_after_fit_can_reach_the_optimizer_to_switch_its_mode():
+    (run := trainer()).fit(model := Net(), loader())
+    model.on_test_start = lambda: reached.append(model.optimizers())
+    reached = []
+    run.test(model, loader(), verbose=False)
+    assert reached == run.optimizers
 
 
 # Callbacks and methods
@@ -338,6 +361,14 @@ def test_a_lazy_layer_that_validation_has_built_trains():
         expected.loss(batch).backward()
         optimizer.step()
     assert_same_weights(model, expected)
+
+
+def test_a_layer_that_validation_has_assigned_names_inference_mode():
+    (model := Net()).on_validation_start = lambda: model.net.__setitem__(0, nn.Linear(4, 8))
+    trainer().validate(model, loader(), verbose=False)
+    with pytest.raises(RuntimeError) as raised:
+        trainer().fit(model, loader())
+    assert "inference_mode=False" in raised.value.__notes__[0]
 
 
 def test_gradients_in_a_test_name_inference_mode():

@@ -3,16 +3,25 @@
 import inspect
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from torchere.accelerators import Accelerator
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, add_note
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
     """LBFGS shows it in the signature of ``step``. Any other optimizer can set ``requires_closure = True``."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return bool(getattr(optimizer, "requires_closure", closure is not None and closure.default is closure.empty))
+
+
+def explain_missing_closure(error: Exception, optimizer: Optimizer) -> None:
+    """For an error from a step that was given no closure."""
+    name = type(optimizer).__name__
+    is_torchs = getattr(torch.optim, name, None) is type(optimizer)
+    if not is_torchs and not isinstance(error, ConfigurationError):
+        add_note(error, f"{name}.step was given no closure. If it needs one, set requires_closure = True on it.")
 
 
 def check_closure(accelerator: Accelerator, optimizer: Any) -> None:

@@ -90,7 +90,10 @@ def _flatten(returned: Any) -> tuple[list[Any], list[Any]]:
     return [o for optimizers, _ in parts for o in optimizers], [s for _, schedulers in parts for s in schedulers]
 
 
-def _from_settings(given: Any) -> SchedulerConfig:
+def as_config(given: Any) -> SchedulerConfig:
+    """From a scheduler, or from a dict with one."""
+    if isinstance(given, SchedulerConfig):
+        return given
     settings = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
     known = [setting.name for setting in fields(SchedulerConfig) if setting.init]
     if "scheduler" not in settings or settings.keys() - set(known):
@@ -104,7 +107,7 @@ def _from_settings(given: Any) -> SchedulerConfig:
 
 
 def _config(given: Any, automatic: bool) -> SchedulerConfig:
-    config = given if isinstance(given, SchedulerConfig) else _from_settings(given)
+    config = as_config(given)
     config.reduce_on_plateau |= isinstance(config.scheduler, ReduceLROnPlateau)
     name = type(config.scheduler).__name__
     if config.interval not in ("step", "epoch") or config.frequency < 1:

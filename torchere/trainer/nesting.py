@@ -37,9 +37,16 @@ def inside_other_runs(trainer: Trainer, call: Call) -> Iterator[None]:
         if _shares_layers(call, outer):
             _check_can_borrow(trainer, call, outer)
             call.borrows_layers = True
+    # A fit starts without gradients and drops them at its end, but the run around it may be accumulating.
+    borrowed = call.module.parameters() if call.borrows_layers and call.stage == TRAIN else ()
+    gradients = {parameter: parameter.grad for parameter in borrowed}
+    for parameter in gradients:
+        parameter.grad = None
     try:
         yield
     finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
         for outer in outer_trainers:
             outer.lightning_module.trainer = outer
             if outer.datamodule is not None:

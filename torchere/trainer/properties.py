@@ -15,7 +15,7 @@ from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError
 from torchere.loggers import Logger
 from torchere.module import Module
-from torchere.optimization.optimizers import SchedulerConfig
+from torchere.optimization.optimizers import SchedulerConfig, as_config
 from torchere.plugins import PrecisionPlugin
 from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
@@ -143,6 +143,8 @@ class TrainerProperties:
     @property
     def lr_scheduler_configs(self) -> list[SchedulerConfig]:
         configs: list[SchedulerConfig] = self._optimizer_lists.holder.lr_scheduler_configs
+        if isinstance(configs, list):  # A hook may have put in schedulers or dicts.
+            configs[:] = map(as_config, configs)
         return configs
 
     @lr_scheduler_configs.setter

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from torchere.callbacks import Callback
 from torchere.distributed import metric_sync
-from torchere.errors import Preempted, RankError
+from torchere.errors import Preempted, RankError, add_note
 from torchere.loggers.writing import save_if_users
 from torchere.metric_objects import drop_graphs
 from torchere.optimization import optimizers
@@ -229,6 +229,8 @@ class Run:
 
     def _on_exception(self, error: BaseException) -> None:
         self.trainer.state.status = "interrupted"
+        if self.call.stage == TRAIN and isinstance(error, RuntimeError) and "inference tensor" in str(error).lower():
+            add_note(error, "If an earlier validate, test or predict made it, pass Trainer(inference_mode=False).")
         try:
             self.trainer.strategy.on_exception(error)
             if self.datamodule is not None:

@@ -93,6 +93,12 @@ def test_loss_scaling_is_refused(make):
         trainer(precision=fp16()).fit(make(), loader())
 
 
+def test_a_step_that_misses_its_closure_is_told_how_to_get_one():
+    with pytest.raises(TypeError) as raised:
+        trainer().fit(Net(optimizer=SharpnessAware), loader())
+    assert "SharpnessAware.step was given no closure" in raised.value.__notes__[0]
+
+
 class Stepping(Net):
     automatic_optimization = False
 

@@ -22,6 +22,10 @@ def one_cycle(optimizer, length):
     return schedules.OneCycleLR(optimizer, 0.1, total_steps=length)
 
 
+def cyclic(optimizer, length):
+    return schedules.CyclicLR(optimizer, 0.01, 0.1, step_size_up=length / 2)
+
+
 def warm_then_cosine(optimizer, length):
     parts = [schedules.LinearLR(optimizer, total_iters=2), schedules.CosineAnnealingLR(optimizer, length - 2)]
     return schedules.SequentialLR(optimizer, parts, [2])
@@ -31,7 +35,7 @@ def linear_function(optimizer, length):
     return schedules.LambdaLR(optimizer, lambda step: 1 - step / length)
 
 
-@pytest.mark.parametrize("make", [one_cycle, schedules.CosineAnnealingLR, warm_then_cosine, linear_function])
+@pytest.mark.parametrize("make", [one_cycle, cyclic, schedules.CosineAnnealingLR, warm_then_cosine, linear_function])
 @pytest.mark.parametrize(
     ("in_updates", "interval", "warning"),
     [(True, None, "18 updates, but steps once an epoch"), (True, "step", ""), (True, "epoch", ""), (False, None, "")],

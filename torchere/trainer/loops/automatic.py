@@ -16,7 +16,7 @@ from torchere.data.distributed_loader import NO_BATCH
 from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
 from torchere.module import Module
-from torchere.optimization.closures import check_closure, needs_closure
+from torchere.optimization.closures import check_closure, explain_missing_closure, needs_closure
 from torchere.optimization.optimizers import SchedulerConfig
 from torchere.optimization.tensor_watch import TensorWatch
 from torchere.strategies import TrainingTypePlugin
@@ -65,6 +65,8 @@ class AutomaticOptimization(Optimization):
             if self.trainer.metrics.from_replicas:
                 self.trainer.metrics.join_replicas()
             loss = training_loss(output)
+            if self.lists.holder.optimizers != self.optimizers:  # The step itself has replaced it.
+                self.follow_optimizers()
         samples = 1 if size is None else size
         weight = 0 if loss is None else samples if output is loss else loss_weight(output, samples)
         if self.has_other_ranks and loss is not None and loss.is_leaf and not isinstance(loss, Parameter):
@@ -113,8 +115,14 @@ class AutomaticOptimization(Optimization):
                 self._clip()
             if self._has_own_step:
                 self._call_users_step()
+            elif self._needs_closure:
+                self._stepped = update.step(self.optimizer, self._closure())
             else:
-                self._stepped = update.step(self.optimizer, self._closure() if self._needs_closure else None)
+                try:
+                    self._stepped = update.step(self.optimizer, None)
+                except Exception as error:
+                    explain_missing_closure(error, self.optimizer)
+                    raise
             if self.precision.scales_loss:
                 update.end()
             progress.unit_weight = update.weights.kept_reference

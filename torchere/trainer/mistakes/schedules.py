@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _LENGTH_ATTRIBUTES = {
     lr_scheduler.OneCycleLR: "total_steps",
+    lr_scheduler.CyclicLR: "total_size",
     lr_scheduler.CosineAnnealingLR: "T_max",
     lr_scheduler.CosineAnnealingWarmRestarts: "T_0",
     lr_scheduler.LinearLR: "total_iters",
