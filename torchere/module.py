@@ -184,7 +184,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
             refuse("enable_graph or sync_dist_group in self.log", "Keep the tensor, or reduce it, yourself.")
         options = (prog_bar, logger is not False, on_step, on_epoch, reduce_fx, sync_dist, rank_zero_only)
         if self._compiled_logs is not None and torch.compiler.is_compiling():
-            value = value.detach() if isinstance(value, Tensor) else value
+            value = value.detach().clone() if isinstance(value, Tensor) else value  # The graph may go on to change it.
             self._compiled_logs.append((name, value, options, batch_size, add_dataloader_idx))
         elif self._trainer is not None:
             self._trainer.metrics.log(name, value, options, batch_size, add_dataloader_idx)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _HOOKS = (
@@ -30,6 +31,20 @@ def mark_as_watched_by_schedulers(optimizer: Optimizer) -> None:
         vars(optimizer)["step"] = partial(optimizer.step)  # A bound method takes no attributes.
         vars(optimizer.step)["_wrapped_by_lr_sched"] = True
         mark_as_stepped(optimizer)
+
+
+def has_own_step(optimizer: Optimizer) -> bool:
+    """Whether a ``step`` has been assigned to this object, other than a scheduler's wrapper around its class's."""
+    step = vars(optimizer).get("step")
+    return step is not None and not (
+        hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    )
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Its own, or those for all optimizers."""
+    own = vars(optimizer)
+    return bool(own[_STEP_HOOKS[0]] or own[_STEP_HOOKS[1]] or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def share_step_hooks(source: Optimizer, target: Optimizer) -> None:

@@ -123,6 +123,18 @@ class Update:
         if self._hooks.after_backward:
             self._hooks.after_backward()
 
+    def add_gradients(self, optimizer: Optimizer, add: Callable[[float], None], weight: float, is_last: bool) -> None:
+        """In place of ``add``, where a single process has the loss's gradients already. ``add`` gets their share."""
+        share, factor = self.weights.add(weight)
+        if factor != 1:
+            self._accelerator.scale_gradients(optimizer, factor)
+        if weight:
+            add(share)
+        if is_last:
+            self._correction = self.weights.settle(self.weights.own)
+        if weight and self._hooks.after_backward:
+            self._hooks.after_backward()
+
     def _without_weight(self, loss: Tensor | None) -> Tensor | None:
         """The mean of no terms is often NaN, so the loss is dropped, unless other ranks need this one in backward."""
         return loss * 0 if loss is not None and self._strategy.needs_every_rank_to_step else None

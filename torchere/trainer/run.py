@@ -31,9 +31,11 @@ from torchere.trainer.hook_table import Hooks
 from torchere.trainer.loaders import Loaders
 from torchere.trainer.logging import hyperparameters
 from torchere.trainer.loops.automatic import AutomaticOptimization
+from torchere.trainer.loops.compiling import is_for_update
 from torchere.trainer.loops.evaluate import EvaluationLoop
 from torchere.trainer.loops.fit import FitLoop
 from torchere.trainer.loops.manual import ManualOptimization
+from torchere.trainer.loops.optimization import Optimization
 from torchere.trainer.loops.predict import predict
 from torchere.trainer.loops.steps import Steps
 from torchere.trainer.loops.stopping import Stopping
@@ -51,7 +53,7 @@ class Run:
     def __init__(self, trainer: Trainer, call: Call, optimizer_lists: OptimizerLists) -> None:
         self.trainer, self.call, self._optimizer_lists = trainer, call, optimizer_lists
         self.module, self.datamodule = call.module, call.sources.datamodule
-        options = trainer.compile_options
+        options = None if is_for_update(trainer.compile_options) else trainer.compile_options
         compiler = call.compiler or (None if options is None else partial(torch.compile, **options))
         self.steps = Steps(call.module, trainer.precision_plugin, compiler)
         self.hooks = Hooks(trainer, call.module)
@@ -182,8 +184,8 @@ class Run:
         compare_optimizers(trainer, self.writer.identity, checkpoint)
         cleanup.enter_context(self._optimizer_lists.held_by(trainer.strategy))
         stopping = Stopping(trainer, self.preemption)
-        kind = AutomaticOptimization if self.module.automatic_optimization else ManualOptimization
-        optimization = kind(trainer, self._optimizer_lists, hooks, self.steps, stopping, self.guard)
+        kind, steps = self._choose_optimization(cleanup)
+        optimization = kind(trainer, self._optimizer_lists, hooks, steps, stopping, self.guard)
         self.loop = FitLoop(
             trainer, optimization, self.evaluation, LoopState(trainer, hooks, self.loaders, optimization)
         )
@@ -194,6 +196,13 @@ class Run:
             self.loop.state = state
             checkpoint.clear()  # It is as large as the model and its optimizers together.
         return self.loop
+
+    def _choose_optimization(self, cleanup: ExitStack) -> tuple[Callable[..., Optimization], Steps]:
+        if is_for_update(self.trainer.compile_options):
+            from torchere.trainer.loops import compiled_update  # It imports the compiler, which takes seconds.
+
+            return compiled_update.choose(self.trainer, self.steps, cleanup)
+        return AutomaticOptimization if self.module.automatic_optimization else ManualOptimization, self.steps
 
     def _set_up_optimizers(self) -> None:
         trainer = self.trainer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +22,6 @@ from torchere.optimization.tensor_watch import TensorWatch
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.loops.optimization import Optimization
 from torchere.trainer.loops.uneven import UnevenRound, dummy_hook, dummy_step
-
-if TYPE_CHECKING:
-    pass
 
 _INTERVAL = attrgetter("interval")
 
@@ -83,11 +80,7 @@ class AutomaticOptimization(Optimization):
     def _backward(self, loss: Tensor | None, weight: float, is_final: bool) -> None:
         trainer, update, is_first = self.trainer, self.update, not self.pending
         if is_first:
-            if self.hooks.before_zero_grad:
-                self.hooks.before_zero_grad(self.optimizer)
-            self._zero_grad(self.optimizer)
-            self._batches, self._weighted_loss = [], 0.0
-            update.weights.kept_reference = trainer.progress.unit_weight
+            self._begin_update()
         if loss is not None and weight:
             if self._keeps_loss:
                 trainer.metrics.latest_loss = loss.detach()
@@ -105,27 +98,17 @@ class AutomaticOptimization(Optimization):
         if self.is_compiled and is_first and not ends_update:
             self.copy_gradients_out_of_graph()
 
+    def _begin_update(self) -> None:
+        if self.hooks.before_zero_grad:
+            self.hooks.before_zero_grad(self.optimizer)
+        self._zero_grad(self.optimizer)
+        self._batches, self._weighted_loss = [], 0.0
+        self.update.weights.kept_reference = self.trainer.progress.unit_weight
+
     def finish_update(self) -> None:
-        update, progress = self.update, self.trainer.progress
-        self.stop_requests = update.votes
-        if update.weights.total > 0:
-            self.has_had_a_loss = True
-            update.finish_gradients(self.optimizer)
-            if self._has_own_clipping or self.trainer.gradient_clip_val:
-                self._clip()
-            if self._has_own_step:
-                self._call_users_step()
-            elif self._needs_closure:
-                self._stepped = update.step(self.optimizer, self._closure())
-            else:
-                try:
-                    self._stepped = update.step(self.optimizer, None)
-                except Exception as error:
-                    explain_missing_closure(error, self.optimizer)
-                    raise
-            if self.precision.scales_loss:
-                update.end()
-            progress.unit_weight = update.weights.kept_reference
+        progress = self.trainer.progress
+        self.stop_requests = self.update.votes
+        self._apply_gradients()
         self._batches = []
         progress.updates += 1
         progress.global_step += 1
@@ -139,6 +122,28 @@ class AutomaticOptimization(Optimization):
         elif not progress.stepped_in_epoch:
             progress.stepped_in_epoch = not self.configs or bool(self._stepped)
         self._stepped = False
+
+    def _apply_gradients(self) -> None:
+        update = self.update
+        if not update.weights.total:
+            return
+        self.has_had_a_loss = True
+        update.finish_gradients(self.optimizer)
+        if self._has_own_clipping or self.trainer.gradient_clip_val:
+            self._clip()
+        if self._has_own_step:
+            self._call_users_step()
+        elif self._needs_closure:
+            self._stepped = update.step(self.optimizer, self._closure())
+        else:
+            try:
+                self._stepped = update.step(self.optimizer, None)
+            except Exception as error:
+                explain_missing_closure(error, self.optimizer)
+                raise
+        if self.precision.scales_loss:
+            update.end()
+        self.trainer.progress.unit_weight = update.weights.kept_reference
 
     def _clip(self) -> None:
         limit, algorithm = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm

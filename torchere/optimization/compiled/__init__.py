@@ -1,0 +1,1 @@
+"""An update as compiled graphs: the user's step, backward, clipping and torch's own optimizers."""
