@@ -10,7 +10,7 @@ import torch
 import torch._dynamo
 import torch._inductor.cpp_builder
 import torch._inductor.exc
-from torch import Tensor, fx
+from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
@@ -36,9 +36,20 @@ def finds_cpp_compiler() -> bool:
     return True
 
 
-def numpy_keeps_its_generator() -> AbstractContextManager[Any]:
-    """By default, compiled code draws ``numpy.random``'s numbers from torch's generator."""
-    return torch._dynamo.config.patch(use_numpy_random_stream=True)  # type: ignore[no-any-return]
+def faithful_to_eager() -> AbstractContextManager[Any]:
+    """Turns off the shortcuts by which compiled code can give another result, and lets more be traced."""
+    config = torch._dynamo.config
+    settings = {
+        "use_numpy_random_stream": True,  # Or numpy.random draws from torch's generator.
+        "skip_nnmodule_hook_guards": False,  # Or a hook that a layer gets later is never called.
+        "skip_no_tensor_aliasing_guards_on_parameters": False,  # Or weights that are tied later count as two.
+        "skip_tensor_guards_with_matching_dict_tags": False,  # Or a buffer that is resized keeps its old shape.
+        "use_recursive_dict_tags_for_guards": False,  # Likewise.
+        "allow_unspec_int_on_nn_module": True,  # Or each value of self.global_step needs a graph.
+    }
+    if hasattr(config, "trace_autograd_ops"):  # For a step that calls torch.autograd.grad. torch 2.9 lacks it.
+        settings["trace_autograd_ops"] = True
+    return config.patch(settings)  # type: ignore[no-any-return]
 
 
 # For a backend
@@ -65,20 +76,29 @@ def keep_in_place(node: fx.Node) -> fx.Node:
     return node
 
 
-def clone_all(tensors: list[Tensor]) -> list[Tensor]:
-    """With one kernel for all."""
-    copies = [torch.empty_like(tensor) for tensor in tensors]
-    if copies:
-        torch._foreach_copy_(copies, tensors)
-    return copies
-
-
 # Errors
 
 
-def cause_of(error: Exception) -> Exception:
+def is_restart(error: Exception) -> bool:
+    """Whether a backend has raised this to have dynamo trace again."""
+    return isinstance(error, exc.RestartAnalysis)
+
+
+def backend_failure(error: Exception) -> Exception | None:
     """What the backend raised, if that is why compiling failed."""
-    return error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+    return error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else None
+
+
+def failed_guard(function: Callable[..., Any]) -> str:
+    """The condition that no longer held when this function was last compiled again."""
+    reasons = torch._dynamo.utils.guard_failures.get(function.__code__) or ["0/0: something that has changed"]
+    latest = max(reasons[-torch._dynamo.config.recompile_limit :], key=lambda reason: _number_of_graph(str(reason)))
+    return str(latest).splitlines()[0].partition(": ")[2].partition("  #")[0].strip()
+
+
+def _number_of_graph(reason: str) -> int:
+    """A reason begins as in ``3/1: ``, for the second graph of the fourth function."""
+    return int(reason.partition(":")[0].partition("/")[2] or 0)
 
 
 def is_recompile_limit(error: Exception) -> bool:

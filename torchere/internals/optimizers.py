@@ -44,7 +44,9 @@ def has_own_step(optimizer: Optimizer) -> bool:
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Its own, or those for all optimizers."""
     own = vars(optimizer)
-    return bool(own[_STEP_HOOKS[0]] or own[_STEP_HOOKS[1]] or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    return bool(
+        own[_STEP_HOOKS[0]] or own[_STEP_HOOKS[1]] or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    )
 
 
 def share_step_hooks(source: Optimizer, target: Optimizer) -> None:

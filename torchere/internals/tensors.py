@@ -24,6 +24,14 @@ def add_all(tensors: list[Tensor], others: list[Tensor]) -> None:
         torch._foreach_add_(tensors, others)
 
 
+def clone_all(tensors: list[Tensor]) -> list[Tensor]:
+    """With one kernel for all."""
+    copies = [torch.empty_like(tensor) for tensor in tensors]
+    if copies:
+        torch._foreach_copy_(copies, tensors)
+    return copies
+
+
 def divide_all(tensors: list[Tensor], divisor: float) -> None:
     """In place, with one kernel for all."""
     torch._foreach_div_(tensors, divisor)

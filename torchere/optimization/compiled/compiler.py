@@ -3,88 +3,142 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError
 from torchere.internals import dynamo
-from torchere.optimization.compiled import graphs
+from torchere.internals.tensors import clone_all
+from torchere.optimization.compiled.obstacles import KeepsChanging, NotOneGraph, StepChangesUpdate
 from torchere.optimization.compiled.optimizer import step_optimizer
 
-_INDUCTOR_OPTIONS = {"fallback_random": True}
-"""Dropout then draws the numbers that it would draw eagerly."""
+_INDUCTOR_OPTIONS = {
+    "fallback_random": True,  # Dropout then draws the numbers that it would draw eagerly.
+    "size_asserts": False,  # Dynamo's guards have checked each input already.
+}
+
+_MAX_COMPILATIONS_IN_A_ROW = 3
+"""Dynamo needs two or three calls to learn which shapes and numbers vary. A function that needs more never settles."""
+
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 _copies = count()
 
 
-class NotOneGraph(Exception):
-    """Raised before anything has run. The message says what is in the way, and how to change that."""
-
-
-class StepChangesUpdate(NotOneGraph):
-    """The step assigns to something that the update has read beforehand, such as the learning rate."""
-
-
 class Compiler:
-    """``backend``, ``options`` and ``dynamic`` are those of ``torch.compile``."""
+    """``backend``, ``options`` and ``dynamic`` are those of ``torch.compile``. ``say`` is told of each failure."""
 
     def __init__(
         self,
         device: torch.device,
+        say: Callable[[str], None],
         backend: str | Callable[..., Any] = "inductor",
         options: dict[str, Any] | None = None,
         dynamic: bool | None = None,
     ) -> None:
-        self._dynamic, self._uses_cuda_graphs = dynamic, False
+        self._say, self.dynamic = say, dynamic
+        self.has_dynamic_shapes = False
+        self._recording: dynamo.Backend | None = None
         if backend != "inductor":
-            self._for_parts = self._for_whole = dynamo.backend_named(backend, options)
+            self._plain = dynamo.backend_named(backend, options)
             return
         if not dynamo.finds_cpp_compiler():
             raise ConfigurationError(
                 'compile="update" needs a C++ compiler, and found none. Install g++ or clang++, or name yours in the '
                 "environment variable CXX; or leave compile out."
             )
-        whole = _INDUCTOR_OPTIONS | {"triton.cudagraphs": device.type == "cuda"} | (options or {})
-        self._uses_cuda_graphs = whole["triton.cudagraphs"]
-        self._for_whole = dynamo.inductor(whole)
-        self._for_parts = dynamo.inductor(whole | {"triton.cudagraphs": False})
+        options = _INDUCTOR_OPTIONS | {"triton.cudagraphs": device.type == "cuda"} | (options or {})
+        self._plain = dynamo.inductor(options | {"triton.cudagraphs": False})
+        self._recording = dynamo.inductor(options) if options["triton.cudagraphs"] else None
 
     def in_parts(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Ordinary ``torch.compile``, which runs eagerly what it cannot trace, and leaves backward to autograd."""
-        return torch.compile(partial(_own_copy(_call), function), backend=self._for_parts, dynamic=self._dynamic)
+        return partial(torch.compile(_own_copy(_call), backend=self._compile_part, dynamic=self.dynamic), function)
 
-    def whole(self, function: Any, read_before: Callable[[], Iterable[object]] = tuple) -> Callable[..., Any]:
-        """One of ``graphs``. A call raises ``NotOneGraph`` if tracing fails, or changes any of ``read_before()``."""
-        backend = partial(self._compile, read_before=read_before)
-        compiled = torch.compile(_own_copy(function), backend=backend, fullgraph=True, dynamic=self._dynamic)
+    def _compile_part(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
+        self._note_shapes(graph)
+        try:
+            return self._plain(graph, inputs)
+        except Exception as error:
+            if dynamo.is_restart(error):
+                raise
+            self._say(_compiler_failure(error))
+            return graph.forward
 
-        def run(*args: Any) -> Any:
-            if self._uses_cuda_graphs:
-                torch.compiler.cudagraph_mark_step_begin()
-            try:
-                return compiled(*args)
-            except dynamo.COMPILE_ERRORS as error:
-                raise _explained(error) from None
+    def compile_whole(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
+        self._note_shapes(graph)
+        # A CUDA graph would be recorded anew for each value of an integer, such as a length or the batch's index.
+        if self._recording is None or not all(isinstance(each, Tensor) for each in inputs):
+            return self._plain(graph, inputs)
+        return partial(_replay, self._recording(graph, inputs))
 
-        return run
+    def _note_shapes(self, graph: fx.GraphModule) -> None:
+        examples = map(dynamo.example_of, graph.graph.find_nodes(op="placeholder"))
+        sizes = (size for example in examples if isinstance(example, Tensor) for size in example.shape)
+        self.has_dynamic_shapes |= any(isinstance(size, torch.SymInt) for size in sizes)
 
-    def _compile(self, graph: fx.GraphModule, inputs: list[Any], read_before: Callable[[], Iterable[object]]) -> Any:
-        if any(map(dynamo.is_changed_by_traced_code, read_before())):
+
+class OneGraph:
+    """A function of ``graphs``, compiled. A call raises ``NotOneGraph`` if it cannot be one.
+
+    ``read_before`` lists objects that the caller has read for the call, and that the traced code must not assign to.
+    """
+
+    def __init__(self, compiler: Compiler, function: Any, read_before: Callable[[], Iterable[object]] = tuple) -> None:
+        self._compiler, self._read_before, self._function = compiler, read_before, _own_copy(function)
+        self._compiled = torch.compile(self._function, backend=self._compile, fullgraph=True, dynamic=compiler.dynamic)
+        self.calls = 0
+        """Those that have returned."""
+        self._compiled_in: set[int] = set()
+
+    def __call__(self, *args: Any) -> Any:
+        try:
+            result = self._compiled(*args)
+        except dynamo.COMPILE_ERRORS as error:
+            raise self._explained(error) from None
+        self.calls += 1
+        return result
+
+    def _compile(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
+        if self._compiled_in.issuperset(range(self.calls - _MAX_COMPILATIONS_IN_A_ROW, self.calls)):
+            raise self._keeps_changing()
+        if any(map(dynamo.is_changed_by_traced_code, self._read_before())):
             raise StepChangesUpdate(
                 "training_step changes the optimizer or the Trainer. Do that in on_train_batch_start, or in a scheduler"
             )
-        for node in graph.graph.nodes:
-            if node.target is graphs.differentiate:
-                _check_leaves(node)
-            if node.target is step_optimizer:
-                fx.node.map_arg(node.args[1], dynamo.keep_in_place)
+        self._compiled_in.add(self.calls)
+        for node in graph.graph.find_nodes(op="call_function", target=step_optimizer):
+            fx.node.map_arg(node.args[1], dynamo.keep_in_place)  # The parameters and their state.
         _detach_outputs(graph)
-        compiled = self._for_whole(graph, inputs)
-        return partial(_with_own_outputs, compiled) if self._uses_cuda_graphs else compiled
+        return self._compiler.compile_whole(graph, inputs)
+
+    def _keeps_changing(self) -> KeepsChanging:
+        return KeepsChanging(
+            f"each step needs a new graph: the latest relied on `{dynamo.failed_guard(self._function)}`. Keep what "
+            "changes in a tensor, and append to lists in on_train_batch_end"
+        )
+
+    def _explained(self, error: Exception) -> NotOneGraph:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, NotOneGraph):
+            cause = cause.__context__
+        if cause is not None:
+            return cause
+        if dynamo.is_recompile_limit(error):
+            return self._keeps_changing()
+        if failure := dynamo.backend_failure(error):
+            return NotOneGraph(_compiler_failure(failure))
+        stack = dynamo.user_stack_of(error)
+        own = [frame for frame in stack if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES))]
+        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        return NotOneGraph(
+            f"there is a graph break{place} ({_first_line(error)}). Write that in tensor operations, or move it to a "
+            "hook such as on_train_batch_end"
+        )
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:
@@ -95,18 +149,6 @@ def _own_copy(function: Any) -> Any:
     """Dynamo remembers each function's shapes and counts its recompilations. One run must not affect the next."""
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
     return FunctionType(code, function.__globals__)
-
-
-def _check_leaves(node: fx.Node) -> None:
-    """The graph gives gradients to the optimizer's parameters alone, where backward gives them to every leaf."""
-    loss, *others = map(dynamo.example_of, node.all_input_nodes)
-    known = set(map(id, others))
-    for leaf in leaves_of(loss):
-        if id(leaf) not in known:
-            raise NotOneGraph(
-                f"the loss depends on a tensor of shape {tuple(leaf.shape)} that needs a gradient, but is no parameter "
-                "of the optimizer. Freeze it with requires_grad_(False), or compute it within training_step"
-            )
 
 
 def _detach_outputs(graph: fx.GraphModule) -> None:
@@ -122,22 +164,17 @@ def _detach_outputs(graph: fx.GraphModule) -> None:
     graph.recompile()
 
 
-def _with_own_outputs(compiled: Callable[..., Any], *args: Any) -> list[Any]:
-    """A CUDA graph writes each run's outputs into the same memory, but users' code may keep them."""
-    outputs = compiled(*args)
-    copies = iter(dynamo.clone_all([output for output in outputs if isinstance(output, Tensor)]))
+def _replay(cuda_graph: Callable[..., Any], *args: Any) -> list[Any]:
+    """A CUDA graph writes each run's outputs into the same memory, so users' code gets copies, which it may keep."""
+    torch.compiler.cudagraph_mark_step_begin()
+    outputs = cuda_graph(*args)
+    copies = iter(clone_all([output for output in outputs if isinstance(output, Tensor)]))
     return [next(copies) if isinstance(output, Tensor) else output for output in outputs]
 
 
-def _explained(error: Exception) -> NotOneGraph:
-    cause = dynamo.cause_of(error)
-    if isinstance(cause, NotOneGraph):
-        return cause
-    if dynamo.is_recompile_limit(error):
-        return NotOneGraph(
-            "something that the step reads keeps changing, and each change needs a new graph. Run with "
-            "TORCH_LOGS=recompiles to see what, and keep that in a tensor"
-        )
-    place = next((f" at {frame.filename}:{frame.lineno}" for frame in reversed(dynamo.user_stack_of(error))), "")
-    summary = next(iter(str(cause).strip().splitlines()), type(cause).__name__).rstrip(".")
-    return NotOneGraph(f"there is a graph break{place} ({summary}). Move that code to a hook, such as on_train_batch_end")
+def _compiler_failure(error: BaseException) -> str:
+    return f"torch's compiler has failed ({_first_line(error)}). Write that operation otherwise, or try a newer torch"
+
+
+def _first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from torchere.batches.step_output import training_loss
+from torchere.distributed.autograd_graph import leaves_of
+from torchere.optimization.compiled.obstacles import NOT_PLAIN, NotOneGraph
 from torchere.optimization.compiled.optimizer import Group, lacks_state, step_optimizer
 
 Gradients = list[Tensor | None]
@@ -24,14 +26,13 @@ def whole_update(
     clipping: str | None,
     scale: Tensor | None,
 ) -> tuple[Any, Tensor | None, Any]:
-    """The step's output, its loss and, unless that has no weight, a result.
+    """The step's output, its loss and, if that needs a gradient, a result.
 
     That is the gradients; whether they are finite, if there is a loss scale; and whether the step is left to the caller.
     """
     output = step(*args)
     loss = training_loss(output)
-    weight = output.get("loss_weight") if isinstance(output, Mapping) else None
-    if loss is None or not (weight is None or isinstance(weight, Tensor) or weight > 0):
+    if loss is None or not loss.requires_grad:
         return output, loss, None
     kind, groups, numbers = optimizer
     gradients = differentiate(loss, [parameter for _, parameters, _ in groups for parameter in parameters], scale)
@@ -39,8 +40,9 @@ def whole_update(
     if lacks_state(kind, groups, gradients):
         return output, loss, (gradients, is_finite, True)
     allowed = is_finite
-    if isinstance(weight, Tensor):
-        counts = (weight.sum() > 0) & weight.sum().isfinite()
+    if isinstance(output, Mapping) and (given := output.get("loss_weight")) is not None:
+        weight = given.sum() if isinstance(given, Tensor) else numbers.new_zeros(()) + given
+        counts = (weight > 0) & weight.isfinite()
         allowed = counts if allowed is None else allowed & counts
     step_optimizer(kind, groups, numbers, gradients, allowed)
     return output, loss, (gradients, is_finite, False)
@@ -52,7 +54,7 @@ def batch_gradients(
     """The step's output, its loss, and the gradients of ``scale`` times that."""
     output = step(*args)
     loss = training_loss(output)
-    return output, loss, [] if loss is None else differentiate(loss, parameters, scale)
+    return output, loss, [] if loss is None or not loss.requires_grad else differentiate(loss, parameters, scale)
 
 
 def optimizer_step(optimizer: tuple[str, list[Group], Tensor], gradients: Gradients) -> None:
@@ -62,8 +64,15 @@ def optimizer_step(optimizer: tuple[str, list[Group], Tensor], gradients: Gradie
 @torch.compiler.allow_in_graph
 def differentiate(loss: Tensor, parameters: Sequence[Tensor], scale: Tensor | None) -> Gradients:
     trained = list(dict.fromkeys(parameter for parameter in parameters if parameter.requires_grad))
+    if outsiders := set(leaves_of(loss)).difference(trained):  # Backward would give these a gradient too.
+        raise NotOneGraph(
+            f"the loss depends on a tensor of shape {tuple(outsiders.pop().shape)} that needs a gradient, but is no "
+            "parameter of the optimizer. Freeze it with requires_grad_(False), or compute it within training_step"
+        )
     with torch.autocast(loss.device.type, enabled=False):
         found = torch.autograd.grad(loss if scale is None else loss * scale, trained, allow_unused=True)
+    if any(grad is not None and (grad.is_sparse or grad.is_complex()) for grad in found):
+        raise NotOneGraph(NOT_PLAIN)
     # As backward leaves them: each in memory of its own, and laid out like its parameter.
     own = {p: torch.empty_like(p).copy_(grad) for p, grad in zip(trained, found, strict=True) if grad is not None}
     return [own.get(parameter) for parameter in parameters]

@@ -21,6 +21,20 @@ _OF_STRATEGY = (
 _OF_PRECISION = ("backward", "unscale", "main_params", "gradients", "optimizer_step", "update_scale")
 _PLAIN_TENSORS = {Tensor, nn.Parameter}
 
+NOT_PLAIN = "a parameter or its gradient is sharded, sparse or complex. Only dense real tensors are traced"
+
+
+class NotOneGraph(Exception):
+    """What tracing has found in the way. It is raised before anything has run."""
+
+
+class StepChangesUpdate(NotOneGraph):
+    """The step assigns to something that the update has read beforehand, such as the learning rate."""
+
+
+class KeepsChanging(NotOneGraph):
+    """Each call needs a new graph, so that compiling any part of the step would be in vain."""
+
 
 def in_plugins(accelerator: Accelerator) -> str | None:
     """A graph does what the base classes' methods do, or those of native AMP. It cannot call an override."""
@@ -64,7 +78,7 @@ def in_tensors(tensors: Iterable[Tensor | None], device: torch.device) -> str | 
         if tensor is None:
             continue
         if type(tensor) not in _PLAIN_TENSORS or tensor.layout is not torch.strided or tensor.is_complex():
-            return "a parameter or its gradient is sharded, sparse or complex. Only plain real tensors are traced"
+            return NOT_PLAIN
         if tensor.device.type != device.type:
             return f"a parameter is on the {tensor.device.type}. Keep the whole model on {device}"
     return None

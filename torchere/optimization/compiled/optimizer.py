@@ -32,6 +32,10 @@ _ONE_BY_ONE = {"foreach": False, "fused": False, "capturable": False}
 _NO_STATE: State = {}
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def has_started(optimizer: Optimizer) -> bool:
     """Whether it has state, or needs none."""
     return bool(optimizer.state) or all(
@@ -47,7 +51,7 @@ class OptimizerReader:
         self._numbers: list[float] = []
         self._tensor = torch.empty(0)
 
-    def read(self, optimizer: Optimizer, clip_limit: float) -> tuple[str, list[Group], Tensor]:
+    def read(self, optimizer: Optimizer, clip_limit: float = 0.0) -> tuple[str, list[Group], Tensor]:
         """The arguments of ``step_optimizer``. The first of the numbers is ``clip_limit``."""
         groups, numbers, state = [], [clip_limit], optimizer.state
         for group in optimizer.param_groups:
@@ -66,7 +70,7 @@ class OptimizerReader:
                     settings[name] = 0
             states = [state.get(parameter, _NO_STATE) for parameter in group["params"]]
             if self._device.type != "cpu":
-                _move_step_counts(states, self._device)
+                _move_step_counts(group["params"], states)
             groups.append((settings, group["params"], states))
         if numbers != self._numbers:
             self._numbers = numbers = list(map(float, numbers))
@@ -74,11 +78,11 @@ class OptimizerReader:
         return type(optimizer).__name__, groups, self._tensor
 
 
-def _move_step_counts(states: list[State], device: torch.device) -> None:
+def _move_step_counts(parameters: list[Tensor], states: list[State]) -> None:
     """torch keeps them on the host, where a CUDA graph cannot count. Its eager step takes them in either place."""
-    for state in states:
+    for parameter, state in zip(parameters, states, strict=True):
         if "step" in state and state["step"].is_cpu:
-            state["step"] = state["step"].to(device)
+            state["step"] = state["step"].to(parameter.device, non_blocking=True)
 
 
 def lacks_state(kind: str, groups: list[Group], gradients: Sequence[Tensor | None]) -> bool:
@@ -132,6 +136,8 @@ class _TensorsAsNumbers(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is Tensor.item:  # The count of steps. Its powers need float64: 1 - 0.999 keeps few digits.
             return args[0].double()
+        if func in (Tensor.pow, Tensor.__pow__):  # A view makes Inductor store it, and not compute it for each element.
+            return (power := func(*args)).as_strided(power.shape, power.stride())
         if func in (Tensor.ne, Tensor.gt) and args[0] in self._settings:  # As in `if momentum != 0`.
             return True
         for name in ("alpha", "value"):  # As in `parameter.add_(gradient, alpha=-lr)`.

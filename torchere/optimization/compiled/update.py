@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from torchere.accelerators import Accelerator
 from torchere.internals.optimizers import mark_as_stepped
 from torchere.internals.tensors import add_all, multiply_all
-from torchere.optimization.compiled import graphs, obstacles
-from torchere.optimization.compiled.compiler import Compiler, NotOneGraph
-from torchere.optimization.compiled.optimizer import OptimizerReader, lacks_state
+from torchere.optimization.compiled import graphs
+from torchere.optimization.compiled.compiler import Compiler, OneGraph
+from torchere.optimization.compiled.optimizer import OptimizerReader
 
 
 class CompiledUpdate:
@@ -22,13 +22,18 @@ class CompiledUpdate:
     ``read_before`` lists the caller's objects that the step must not assign to, if a whole update is to be one graph.
     """
 
-    def __init__(self, accelerator: Accelerator, compiler: Compiler, read_before: Callable[[], Iterable[object]]):
+    def __init__(
+        self, accelerator: Accelerator, compiler: Compiler, read_before: Callable[[], Iterable[object]]
+    ) -> None:
         self._precision, self._device = accelerator.precision_plugin, accelerator.training_type_plugin.root_device
         self._reader = OptimizerReader(self._device)
-        self._whole_update = compiler.whole(graphs.whole_update, read_before)
-        self._batch_gradients = compiler.whole(graphs.batch_gradients)
-        self._optimizer_step = compiler.whole(graphs.optimizer_step)
+        self._whole_update = OneGraph(compiler, graphs.whole_update, read_before)
+        self._batch_gradients = OneGraph(compiler, graphs.batch_gradients)
         self._overflow_report = torch.optim.SGD([torch.zeros((), device=self._device)])
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._whole_update.calls or self._batch_gradients.calls)
 
     # A whole update
 
@@ -76,23 +81,6 @@ class CompiledUpdate:
         scale = self._loss_scale(expected) if self._precision.scales_loss else None
         output, loss, gradients = self._batch_gradients(step, args, parameters, scale)
         return output, loss, partial(_accumulate, parameters, gradients, expected)
-
-    def step(self, optimizer: Optimizer, eager: Callable[[], Any]) -> None:
-        """In place of ``optimizer.step()``, which is ``eager``."""
-        parameters = parameters_of(optimizer)
-        gradients = [parameter.grad for parameter in parameters]
-        if obstacle := obstacles.in_tensors([*parameters, *gradients], self._device):
-            raise NotOneGraph(obstacle)
-        kind, groups, _ = read = self._reader.read(optimizer, 0.0)
-        if lacks_state(kind, groups, gradients):
-            eager()
-        else:
-            self._optimizer_step(read, gradients)
-            mark_as_stepped(optimizer)
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _accumulate(parameters: list[Tensor], gradients: graphs.Gradients, expected: float, share: float) -> None:

@@ -38,6 +38,8 @@ class Accumulation(Protocol):
 
     def follow_optimizers(self) -> None: ...
 
+    def rounding_depends_on_earlier_steps(self) -> bool: ...
+
 
 class LoopState:
     """The loop reports to this as it goes, and ``state_dict`` turns that into a checkpoint's ``"loops"``.
@@ -230,6 +232,7 @@ class LoopState:
             "random": self._random_to_go_on_with(),
             "has_own_random_stream": self._has_own_random_stream,
             "is_exact": not (pending or is_amid_round or is_amid_validation),
+            "has_changed_graphs": self._accumulation.rounding_depends_on_earlier_steps(),
             "switches": {name: on for name, on in flags.items() if self._flags_at_first.get(name, on) != on},
         }
 

@@ -63,6 +63,9 @@ def what_is_inexact(loaders: Loaders, epoch: int, saved: dict[str, Any], saved_r
         f"it was saved with num_workers={saved_workers}, and each worker draws its own random numbers": (
             saved_workers not in (None, getattr(train.loader, "num_workers", 0))
         ),
+        'compile="update" had gone over to other graphs, which this run will do at other steps': (
+            saved.get("has_changed_graphs")
+        ),
         "random draws in persistent workers cannot be restored": any(
             getattr(loader.loader, "persistent_workers", False) for loader in with_workers
         ),

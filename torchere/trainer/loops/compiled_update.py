@@ -16,21 +16,19 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from torchere.batches.step_output import loss_weight
 from torchere.data.loaders import batch_size_of
-from torchere.errors import warn
-from torchere.internals.dynamo import numpy_keeps_its_generator
-from torchere.internals.tensors import any_has_gradient_hooks
-from torchere.optimization.compiled import obstacles
-from torchere.optimization.compiled.compiler import Compiler, NotOneGraph, StepChangesUpdate
-from torchere.optimization.compiled.optimizer import has_started
-from torchere.optimization.compiled.update import CompiledUpdate, parameters_of
+from torchere.internals.dynamo import faithful_to_eager
+from torchere.optimization.compiled.compiler import Compiler
+from torchere.optimization.compiled.obstacles import NotOneGraph
+from torchere.optimization.compiled.optimizer import has_started, parameters_of
+from torchere.optimization.compiled.step import CompiledStep
+from torchere.optimization.compiled.update import CompiledUpdate
 from torchere.trainer.loops.automatic import AutomaticOptimization
+from torchere.trainer.loops.compile_obstacles import Notices, Obstacles
 from torchere.trainer.loops.compiling import compiled, log_notes, notes_of
 from torchere.trainer.loops.manual import ManualOptimization
 from torchere.trainer.loops.optimization import Optimization
@@ -41,33 +39,30 @@ from torchere.trainer.state import TRAIN
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
 
+_CLOSURE = "the optimizer runs the step again. Use one that needs no closure"
+
 
 def choose(trainer: Trainer, steps: Steps, cleanup: ExitStack) -> tuple[Callable[..., Optimization], Steps]:
     """The kind of optimisation for this fit, and the steps to give it."""
     keywords = {name: value for name, value in (trainer.compile_options or {}).items() if name != "mode"}
-    compiler = Compiler(trainer.strategy.root_device, **keywords)
-    cleanup.enter_context(numpy_keeps_its_generator())
+    say = Notices(trainer.is_global_zero)
+    compiler = Compiler(trainer.strategy.root_device, say, **keywords)
+    cleanup.enter_context(faithful_to_eager())
     if steps.module.automatic_optimization:
-        return partial(CompiledOptimization, compiler), replace(steps, compiler=None)
-    if trainer.is_global_zero:
-        _warn_of("training_step makes its own updates. Return the loss, and leave automatic_optimization on")
+        return partial(CompiledOptimization, compiler, say), replace(steps, compiler=None)
+    say("training_step makes its own updates. Return the loss, and leave automatic_optimization on")
     return ManualOptimization, replace(steps, compiler=compiler.in_parts)
 
 
 class CompiledOptimization(AutomaticOptimization):
-    def __init__(self, compiler: Compiler, *parts: Any) -> None:
-        self._compiler = compiler
+    def __init__(self, compiler: Compiler, say: Notices, *parts: Any) -> None:
+        self._compiler, self._say = compiler, say
         super().__init__(*parts)
         self._notes = notes_of(self.module)
-        self._eager_optimizer_step, self.update.step = self.update.step, self._step_optimizer
-        self._said: set[str] = set()
+        self.update.step = self._own_graph = CompiledStep(self.update.step, self.strategy.root_device, compiler, say)
         self._is_applied = False
         """Whether this round's graph has made the update."""
-        self._compiles_optimizer = False
-        # What is in the way for the rest of the run:
-        self._against_backward = self._in_module_or_plugins()
-        self._against_whole: str | None = None
-        self._against_optimizer: str | None = None
+        self._has_changed_course = False
 
     def resolve_step(self) -> None:
         super().resolve_step()
@@ -75,43 +70,42 @@ class CompiledOptimization(AutomaticOptimization):
         self._eager_step = step
         self._step_in_parts = replace(step, call=compiled(step.call, self.module, self._compiler.in_parts))
         self._traced = step.call if step.end is None else partial(_then, step.call, step.end)
+        self._obstacles = Obstacles(trainer, self.hooks)
         self._graphs = CompiledUpdate(trainer.accelerator, self._compiler, self._read_before_step)
         self._run_whole = trainer.profiler.timed(TRAIN.step, self._graphs.run_whole)
         self._run_batch = trainer.profiler.timed(TRAIN.step, self._graphs.run_batch)
+
+    def rounding_depends_on_earlier_steps(self) -> bool:
+        return self._has_changed_course or self._compiler.has_dynamic_shapes
 
     def run_batch(self, batch: Any, index: int, size: int | None, uneven: UnevenRound | None, is_final: bool) -> Any:
         if self.lists.holder.optimizers != self.optimizers:
             self.follow_optimizers()
         if not self.pending:
             self._accumulate = self.trainer.accumulate_grad_batches
-        parameters = parameters_of(self.optimizer)
-        against_backward = self._against_backward or self._before_backward(parameters)
-        against_whole = against_backward or self._against_whole or self._after_backward()
-        self._compiles_optimizer = bool(against_whole) or self._accumulate > 1
-        is_first = not self.trainer.progress.updates or not (self._compiles_optimizer or has_started(self.optimizer))
+        obstacles, parameters = self._obstacles, parameters_of(self.optimizer)
+        needs_autograd = _CLOSURE if self._needs_closure else obstacles.before_backward(parameters)
+        obstacle = needs_autograd or obstacles.after_backward(self.optimizer)
+        is_whole = not obstacle and self._accumulate == 1
+        is_first = not self.trainer.progress.updates or (is_whole and not has_started(self.optimizer))
+        self._own_graph.is_enabled = not (is_whole or is_first)
         if is_first or uneven or self._is_short(index, size, is_final):
             self.step = self._eager_step
             return super().run_batch(batch, index, size, uneven, is_final)
-        if against_backward:
-            self.step = self._step_in_parts
+        if needs_autograd:
+            self.step = self._eager_step if obstacles.keeps_step_eager else self._step_in_parts
             output = super().run_batch(batch, index, size, uneven, is_final)
         else:
-            self._index = index
+            self._index, args, samples = index, (batch, index)[: self.arity], 1 if size is None else size
             try:
-                run = self._differentiate if self._compiles_optimizer else self._update
-                output = run((batch, index)[: self.arity], parameters, 1 if size is None else size, is_final)
-            except NotOneGraph as obstacle:
-                self._avoid(obstacle)
+                output = (self._update if is_whole else self._differentiate)(args, parameters, samples, is_final)
+            except NotOneGraph as found:
+                self._has_changed_course |= self._graphs.has_run
+                obstacles.add(found)
                 return self.run_batch(batch, index, size, uneven, is_final)
-        if against_whole and not (self.has_other_ranks and against_whole is self._against_backward):
-            self._say(against_whole)
+        if obstacle and not (self.has_other_ranks and obstacle is obstacles.in_plugins):  # Ranks end any graph.
+            self._say(obstacle)
         return output
-
-    def _avoid(self, obstacle: NotOneGraph) -> None:
-        if isinstance(obstacle, StepChangesUpdate):
-            self._against_whole = str(obstacle)
-        else:
-            self._against_backward = str(obstacle)
 
     def _is_short(self, index: int, size: int | None, is_final: bool) -> bool:
         """It depends on nothing that earlier steps saw, so a resumed run compiles the same batches."""
@@ -164,81 +158,6 @@ class CompiledOptimization(AutomaticOptimization):
         self.update.add_gradients(self.optimizer, add, weight, ends_update)
         self.pending = 0 if ends_update else self.pending + 1
         return output
-
-    # The optimizer's step as a graph of its own
-
-    def _step_optimizer(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **kwargs: Any) -> Any:
-        """The plugins decide as ever whether and how it steps. They find the graph in place of its ``step``."""
-        if not self._compiles_optimizer or closure or kwargs or not self._can_trace(optimizer):
-            return self._eager_optimizer_step(optimizer, closure, **kwargs)
-        attributes = vars(optimizer)
-        assigned = attributes.get("step")  # A scheduler puts its wrapper there.
-        attributes["step"] = partial(self._step_in_graph, optimizer, optimizer.step)
-        try:
-            return self._eager_optimizer_step(optimizer, None)
-        finally:
-            attributes.update(step=assigned) if assigned else attributes.pop("step")
-
-    def _can_trace(self, optimizer: Optimizer) -> bool:
-        if obstacle := self._against_optimizer or obstacles.in_optimizer(optimizer):
-            self._say(obstacle)
-            return False
-        is_fused = all(group.get("fused") for group in optimizer.param_groups)  # It is one kernel already.
-        return bool(self.trainer.progress.updates) and not is_fused
-
-    def _step_in_graph(self, optimizer: Optimizer, eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs:
-            return eager(*args, **kwargs)
-        try:
-            return self._graphs.step(optimizer, eager)
-        except NotOneGraph as obstacle:
-            self._against_optimizer = str(obstacle)
-            return eager()
-
-    # What is in the way
-
-    def _in_module_or_plugins(self) -> str | None:
-        if self.differentiate is not Tensor.backward:
-            return f"{type(self.module).__name__} has its own backward. Remove that method"
-        if self._has_own_step:
-            return f"{type(self.module).__name__} has its own optimizer_step. Use a scheduler or a hook instead"
-        return obstacles.in_plugins(self.trainer.accelerator)
-
-    def _before_backward(self, parameters: list[Tensor]) -> str | None:
-        """What needs autograd to run backward."""
-        if hook := self.hooks.before_zero_grad or self.hooks.before_backward:
-            name = "on_before_zero_grad" if hook is self.hooks.before_zero_grad else "on_before_backward"
-            return f"{type(hook[0].owner).__name__}.{name} runs before backward. Use on_train_batch_end instead"
-        if any_has_gradient_hooks(parameters):
-            return "a parameter has a hook for its gradient. Use on_before_optimizer_step instead"
-        if self._needs_closure:
-            return f"{type(self.optimizer).__name__} runs the step again. Use an optimizer that needs no closure"
-        if torch.is_anomaly_enabled():
-            return "anomalies are being detected. Leave detect_anomaly out"
-        return None
-
-    def _after_backward(self) -> str | None:
-        """What needs to run between backward and the end of the update."""
-        if hook := self.hooks.after_backward or self.hooks.before_optimizer_step:
-            name = "on_after_backward" if hook is self.hooks.after_backward else "on_before_optimizer_step"
-            return (
-                f"{type(hook[0].owner).__name__}.{name} runs between backward and the optimizer's step. Use "
-                "on_train_batch_end instead, which sees the gradients too"
-            )
-        if self._has_own_clipping or self._zero_grad is not self.update.zero_grad:
-            name = "configure_gradient_clipping" if self._has_own_clipping else "optimizer_zero_grad"
-            return f"{type(self.module).__name__} has its own {name}. Leave that to the Trainer"
-        return obstacles.in_optimizer(self.optimizer)
-
-    def _say(self, obstacle: str) -> None:
-        if obstacle not in self._said:
-            self._said.add(obstacle)
-            if self.trainer.is_global_zero:
-                _warn_of(obstacle)
-
-
-def _warn_of(obstacle: str) -> None:
-    warn(f'compile="update" compiles the update in parts, which is slower than one graph, because {obstacle}.')
 
 
 def _then(step: Callable[..., Any], end: Callable[[Any], Any], *args: Any) -> Any:

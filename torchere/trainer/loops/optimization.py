@@ -132,6 +132,10 @@ class Optimization(ABC):
         """Copies of those that a later round may add to, although no round is ``pending``."""
         return {}
 
+    def rounding_depends_on_earlier_steps(self) -> bool:
+        """Whether a resumed run, which has not seen them, may round otherwise."""
+        return False
+
     def release_gradients(self) -> None:
         """Drop those that no later round needs. They take memory, which a CUDA graph takes back at its next run."""
         self.strategy.release_gradients()
