@@ -4,7 +4,10 @@ import multiprocessing
 import sys
 
 import pytest
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, default_collate
+from torch.utils.data._utils import collate, pin_memory
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from torchere.internals import data_loading
 
@@ -22,6 +25,25 @@ def test_a_dataloader_iterates_through(name):
         iter(loader)
     assert not data_loading.iterates_as_a_dataloader(loader)
     assert data_loading.iterates_as_a_dataloader(type("Unchanged", (DataLoader,), {})([0]))
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, tuple])
+def test_default_collate_follows_its_table(kind, monkeypatch):
+    assert data_loading.stacks_tuples_of_tensors()
+    monkeypatch.setitem(collate.default_collate_fn_map, kind, lambda samples, collate_fn_map: "mine")
+    assert default_collate([(torch.ones(1),)]) in ("mine", ["mine"])
+    assert not data_loading.stacks_tuples_of_tensors()
+
+
+@pytest.mark.parametrize("pins", [False, True])
+def test_an_iterator_without_workers_fetches_its_samplers_indices_and_pins(pins, monkeypatch):
+    iterator = iter(DataLoader([5, 6, 7], 2, collate_fn=sum))
+    assert type(iterator) is _SingleProcessDataLoaderIter
+    assert {"_dataset_fetcher", "_sampler_iter", "_pin_memory"} <= vars(iterator).keys()
+    iterator._pin_memory = pins
+    monkeypatch.setattr(pin_memory, "pin_memory", lambda batch, device: (*batch, "pinned"))
+    batches = data_loading.with_fetch(iterator, lambda load, indices: (indices, load(indices)))
+    assert list(batches) == [batch + ("pinned",) * pins for batch in [([0, 1], 11), ([2], 7)]]
 
 
 def test_persistent_workers_are_kept_in_iterator():

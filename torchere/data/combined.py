@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchere.batches.nesting import children, rebuild
+from torchere.data.gathering import can_gather, gather
 from torchere.data.loaders import has_distributed_sampler, index_sampler, is_indexed
 from torchere.errors import ConfigurationError, warn
 
@@ -119,6 +120,8 @@ class _Datasets(Dataset[Any]):
 def _load(loader: Any, indices: Any) -> Any:
     if loader.batch_sampler is None:
         return loader.collate_fn(loader.dataset[indices])
+    if can_gather(loader) and (batch := gather(loader.dataset, indices)) is not None:
+        return batch
     load_many = getattr(loader.dataset, "__getitems__", None)
     return loader.collate_fn(load_many(indices) if load_many else [loader.dataset[index] for index in indices])
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchere.data import loaders, variants
+from torchere.data import gathering, loaders, variants
 from torchere.data.cross_checks import checksum_of
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.marks import mark_of
@@ -214,7 +214,7 @@ class LoaderIterator:
     def _iterate(self, position: dict[str, Any]) -> Iterator[Any]:
         if self.own_state:
             self.own_state.begin(position)
-        begin: Callable[[], Iterator[Any]] = partial(iter, self.source)
+        begin: Callable[[], Iterator[Any]] = partial(gathering.iterate if self._allows_variants else iter, self.source)
         if self.has_workers and not self._allows_variants and isinstance(self.loader, DataLoader):
             begin = partial(variants.iterate_with_worker_settings, self.loader, self._rank, self._prefetch_factor)
         return self.shared.own_share(begin, is_resumed=bool(position)) if self.shared else begin()
