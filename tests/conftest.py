@@ -33,9 +33,9 @@ def registry():
     """The registry, less whatever the test adds to it."""
     from torchere import StrategyRegistry
 
-    entries, aliases = dict(StrategyRegistry._entries), dict(StrategyRegistry._aliases)
+    tables = {name: dict(table) for name, table in vars(StrategyRegistry).items()}
     yield StrategyRegistry
-    StrategyRegistry._entries, StrategyRegistry._aliases = entries, aliases
+    vars(StrategyRegistry).update(tables)
 
 
 @pytest.fixture(scope="session")

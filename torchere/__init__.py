@@ -1,10 +1,13 @@
 """A PyTorch training framework that gives the same answer on any strategy."""
 
-from torchere import accelerators, callbacks, data, loggers, plugins, profilers, strategies, utilities
+from typing import TYPE_CHECKING
+
+from torchere import accelerators, callbacks, data, loggers, plugins, profilers, strategies
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback
 from torchere.datamodule import DataModule
 from torchere.errors import CheckpointError, ConfigurationError, RankError
+from torchere.lazy import on_first_use
 from torchere.module import Module
 from torchere.plugins import PrecisionPlugin
 from torchere.rank_zero import rank_zero_only
@@ -13,6 +16,11 @@ from torchere.seed import seed_everything
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer import Trainer
 from torchere.version import __version__
+
+if TYPE_CHECKING:
+    from torchere import utilities
+else:
+    __getattr__, __dir__ = on_first_use(__name__, {})
 
 LightningModule = Module
 LightningDataModule = DataModule

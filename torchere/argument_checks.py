@@ -123,3 +123,10 @@ def _bounds(least: float, most: float) -> str:
 
 def _hint_for_text(value: Any) -> str:
     return " This is a string: convert it where the configuration is read." if isinstance(value, str) else ""
+
+
+def check_prefetch_batches(prefetch_batches: int | None) -> None:
+    if prefetch_batches is not None and (type(prefetch_batches) is not int or prefetch_batches < 0):
+        raise ConfigurationError(
+            f"prefetch_batches={prefetch_batches!r}: give the number of batches to load ahead, or 0 for none."
+        )

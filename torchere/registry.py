@@ -1,9 +1,9 @@
 """One table of names for accelerators, training types and precisions."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any, TypeVar, overload
 
 from torchere.errors import ConfigurationError
@@ -32,6 +32,8 @@ class Registry:
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}
         self._aliases: dict[str, str] = {}
+        self._deferred: dict[str, tuple[str, str, str]] = {}
+        """For each built-in name that has not been used yet: its kind, and the module and the name of its class."""
 
     @overload
     def register(
@@ -78,6 +80,18 @@ class Registry:
         """Make ``alias`` another spelling of ``name``, whatever that is registered as later."""
         self._claim(alias, override=False)
         self._aliases[alias] = self.entry(name).name
+
+    def _defer(self, kind: str, names: Iterable[str], module: str, class_name: str) -> None:
+        """Reserve the names that this class's ``register_strategies`` adds. It is imported when one is first used."""
+        self._deferred |= dict.fromkeys(names, (kind, module, class_name))
+
+    def _register_deferred(self, name: str) -> None:
+        _, module, class_name = place = self._deferred[name]
+        getattr(import_module(module), class_name).register_strategies(own := Registry())
+        if name in self._deferred:  # Else another thread was quicker.
+            self._entries |= own._entries
+            self._aliases |= own._aliases
+            self._deferred = {other: at for other, at in self._deferred.items() if at != place}
 
     def _claim(self, name: str, override: bool) -> None:
         if self._find(name) and not override:
@@ -143,11 +157,15 @@ class Registry:
         return self._find(name)
 
     def _find(self, name: object) -> Entry | None:
+        if str(name) in self._deferred:
+            self._register_deferred(str(name))
         return self._entries.get(self._aliases.get(str(name), str(name)))
 
     def _names(self, kind: str | None) -> list[str]:
         entries = {name: self._find(name) for name in (*self._entries, *self._aliases)}
-        return sorted(name for name, entry in entries.items() if entry and kind in (None, entry.kind))
+        kinds = {name: entry.kind for name, entry in entries.items() if entry}
+        kinds |= {name: own_kind for name, (own_kind, _, _) in self._deferred.items()}
+        return sorted(name for name, own_kind in kinds.items() if kind in (None, own_kind))
 
 
 def _installed() -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from torchere.argument_checks import check_prefetch_batches
 from torchere.batches.nesting import move_to_device
 from torchere.data.loader_traits import LoaderTraits, traits_of
 from torchere.data.loaders import allows_variants, stop_workers
@@ -39,7 +40,7 @@ class Fetcher:
         traits: LoaderTraits,
         profiler: Profiler | None,
     ) -> None:
-        check_depth(prefetch_batches)
+        check_prefetch_batches(prefetch_batches)
         self.loader = loader
         self.device = _present(device)
         self.prefetch_batches = prefetch_batches
@@ -130,13 +131,6 @@ class DataFetcher(Fetcher):
 def _profiled(batches: Iterator[Any], profiler: Profiler) -> Any:
     with profiler.profile("wait for batch"):
         return next(batches, _END)
-
-
-def check_depth(prefetch_batches: int | None) -> None:
-    if prefetch_batches is not None and (type(prefetch_batches) is not int or prefetch_batches < 0):
-        raise ConfigurationError(
-            f"prefetch_batches={prefetch_batches!r}: give the number of batches to load ahead, or 0 for none."
-        )
 
 
 def _present(device: torch.device) -> torch.device:

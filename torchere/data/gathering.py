@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
+from torchere.data import stock_methods
 from torchere.internals.data_loading import stacks_tuples_of_tensors, with_fetch
 
 _DATASETS = (TensorDataset, Subset, Tensor)
@@ -27,13 +28,6 @@ class _NotGatherable(Exception):
     """The batch must be loaded the plain way."""
 
 
-def _loading_methods() -> tuple[Any, ...]:
-    return TensorDataset.__getitem__, Subset.__getitem__, Subset.__getitems__
-
-
-_TORCHS_OWN_METHODS = _loading_methods()
-
-
 def can_gather(loader: DataLoader[Any]) -> bool:
     """Whether the loader makes batches of a dataset that ``gather`` knows, with torch's own code, unpatched."""
     return (
@@ -41,7 +35,7 @@ def can_gather(loader: DataLoader[Any]) -> bool:
         and loader.batch_sampler is not None
         and loader.collate_fn is default_collate
         and stacks_tuples_of_tensors()
-        and _loading_methods() == _TORCHS_OWN_METHODS
+        and stock_methods.are_unpatched()
     )
 
 

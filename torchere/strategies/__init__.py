@@ -1,29 +1,51 @@
 """Training types: where the model lives, and how its copies work together."""
 
+from typing import TYPE_CHECKING
+
+from torchere.lazy import on_first_use
 from torchere.registry import StrategyRegistry
 from torchere.strategies.base import Step, TrainingTypePlugin
-from torchere.strategies.ddp import DDPStrategy
-from torchere.strategies.distributed import DistributedStrategy
-from torchere.strategies.dp import DataParallelStrategy
-from torchere.strategies.fsdp import FSDPStrategy
-from torchere.strategies.parallel import ParallelStrategy
-from torchere.strategies.sharded import DDPShardedStrategy
 from torchere.strategies.single_device import SingleDeviceStrategy
-from torchere.strategies.xla import XLAStrategy
-from torchere.strategies.zero1 import ZeroRedundancyStrategy
+
+if TYPE_CHECKING:
+    from torchere.strategies.ddp import DDPStrategy
+    from torchere.strategies.distributed import DistributedStrategy
+    from torchere.strategies.dp import DataParallelStrategy
+    from torchere.strategies.fsdp import FSDPStrategy
+    from torchere.strategies.parallel import ParallelStrategy
+    from torchere.strategies.sharded import DDPShardedStrategy
+    from torchere.strategies.xla import XLAStrategy
+    from torchere.strategies.zero1 import ZeroRedundancyStrategy
+else:
+    __getattr__, __dir__ = on_first_use(
+        __name__,
+        {
+            "DDPStrategy": "ddp",
+            "DistributedStrategy": "distributed",
+            "DataParallelStrategy": "dp",
+            "FSDPStrategy": "fsdp",
+            "ParallelStrategy": "parallel",
+            "DDPShardedStrategy": "sharded",
+            "XLAStrategy": "xla",
+            "ZeroRedundancyStrategy": "zero1",
+        },
+    )
 
 Strategy = TrainingTypePlugin
 
-for _cls in (
-    SingleDeviceStrategy,
-    DataParallelStrategy,
-    DDPStrategy,
-    ZeroRedundancyStrategy,
-    DDPShardedStrategy,
-    FSDPStrategy,
-    XLAStrategy,
-):
-    _cls.register_strategies(StrategyRegistry)
+SingleDeviceStrategy.register_strategies(StrategyRegistry)
+for _class_name, _names in {
+    "DataParallelStrategy": ["dp"],
+    "DDPStrategy": [
+        *("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook"),
+        *("ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false"),
+    ],
+    "ZeroRedundancyStrategy": ["ddp_zero1"],
+    "DDPShardedStrategy": ["ddp_sharded"],
+    "FSDPStrategy": ["fsdp", "fsdp_cpu_offload"],
+    "XLAStrategy": ["xla"],
+}.items():
+    StrategyRegistry._defer("strategy", _names, __name__, _class_name)
 
 __all__ = [
     "DDPShardedStrategy",

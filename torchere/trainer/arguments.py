@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from torchere import argument_checks
+from torchere import argument_checks, profilers
 from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
 from torchere.callbacks.model_checkpoint import DefaultCheckpoint
 from torchere.configs import to_builtin
@@ -16,7 +16,7 @@ from torchere.hooks import overrides
 from torchere.internals.compiler import compiler_of, uncompiled
 from torchere.loggers import CSVLogger, Logger, TensorBoardLogger
 from torchere.module import Module
-from torchere.profilers import Profiler, PyTorchProfiler, SimpleProfiler
+from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.loops.compiling import Compiler
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE
@@ -75,8 +75,13 @@ def profiler(given: Any) -> Profiler:
         return given
     if given == "advanced":
         refuse('profiler="advanced"', 'Use "simple" or "pytorch", or run the script with python -m cProfile.')
-    classes = {None: Profiler, "simple": SimpleProfiler, "pytorch": PyTorchProfiler}
-    return classes[choice("profiler", given or None, tuple(classes))]()
+    if not given:
+        return Profiler()
+    classes: dict[str | None, type[Profiler]] = {
+        "simple": profilers.SimpleProfiler,
+        "pytorch": profilers.PyTorchProfiler,
+    }
+    return classes[choice("profiler", given, (None, *classes))]()
 
 
 def callbacks(given: Any, checkpointing: bool, progress_bar: bool, model_summary: bool) -> list[Callback]:

@@ -9,10 +9,10 @@ from typing import Any
 
 from torchere.accelerators import Accelerator
 from torchere.accelerators.selection import Devices, select, with_amp_backend
+from torchere.argument_checks import check_prefetch_batches
 from torchere.callbacks import Callback, reuse
 from torchere.callbacks.timer import Duration, Timer
 from torchere.console import print_table
-from torchere.data.fetcher import check_depth
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError, hide_if_uncaught
 from torchere.loggers import Logger
@@ -144,7 +144,7 @@ class Trainer(TrainerMethods):
         self.accumulate_grad_batches = count("accumulate_grad_batches", accumulate_grad_batches, 1, default=1)
         self.loss_weighting: str = arguments.choice("loss_weighting", loss_weighting, ("samples", "equal"))
 
-        check_depth(prefetch_batches)
+        check_prefetch_batches(prefetch_batches)
         self.prefetch_batches = prefetch_batches
         self.dataloader_prefetch_factor: int | None = count("dataloader_prefetch_factor", dataloader_prefetch_factor, 1)
         self.use_distributed_sampler = use_distributed_sampler
