@@ -145,9 +145,7 @@ class LoaderIterator:
                     batch = self._workers.unpack(batch, index)
                 if sampler is not None and sampler.handed_out:
                     indices = sampler.handed_out.popleft()
-                    is_list = self.loader.batch_sampler is not None or isinstance(indices, (list, range))
-                    is_list = is_list or getattr(indices, "ndim", 0) == 1
-                    size = len(indices) if is_list and hasattr(indices, "__len__") else None
+                    size = len(indices) if type(indices) is list else self._samples_in(indices)
                     self.batch_infos.append((size, indices, indices))
                 elif can_tell_more:
                     batch = self._record_without_indices(batch, index)
@@ -160,6 +158,11 @@ class LoaderIterator:
         finally:
             if self._allows_variants and not self.source.persistent_workers:  # Any other may keep its iterator.
                 loaders.stop_workers(batches)
+
+    def _samples_in(self, indices: Any) -> int | None:
+        is_list = self.loader.batch_sampler is not None or isinstance(indices, (list, range))
+        is_list = is_list or getattr(indices, "ndim", 0) == 1
+        return len(indices) if is_list and hasattr(indices, "__len__") else None
 
     def _note_end(self) -> None:
         self._was_left_open = False
@@ -214,8 +217,10 @@ class LoaderIterator:
     def _iterate(self, position: dict[str, Any]) -> Iterator[Any]:
         if self.own_state:
             self.own_state.begin(position)
-        begin: Callable[[], Iterator[Any]] = partial(gathering.iterate if self._allows_variants else iter, self.source)
-        if self.has_workers and not self._allows_variants and isinstance(self.loader, DataLoader):
+        begin: Callable[[], Iterator[Any]] = partial(iter, self.source)
+        if self._allows_variants:
+            begin = partial(gathering.iterate, self.source)
+        elif self.has_workers and isinstance(self.loader, DataLoader):
             begin = partial(variants.iterate_with_worker_settings, self.loader, self._rank, self._prefetch_factor)
         return self.shared.own_share(begin, is_resumed=bool(position)) if self.shared else begin()
 
