@@ -1,12 +1,15 @@
 """What a logger does."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from torchere.data.sampler_sharding import Ranks
+if TYPE_CHECKING:
+    from torchere.data.sampler_sharding import Ranks
 
 
 class Logger(ABC):

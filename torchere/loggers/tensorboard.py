@@ -1,21 +1,25 @@
 """Metrics as TensorBoard's event files."""
 
+from __future__ import annotations
+
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from torchere import argument_checks as check
 from torchere.batches.nesting import move_to_device
-from torchere.data.sampler_sharding import Ranks
 from torchere.errors import ConfigurationError
 from torchere.loggers.versioned import VersionedLogger, readable
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
+
+if TYPE_CHECKING:
+    from torchere.data.sampler_sharding import Ranks
 
 _WRITER_OPTIONS: dict[str, Callable[..., Any]] = {
     "comment": partial(check.text, optional=True),

@@ -1,22 +1,26 @@
 """Loggers that write to ``save_dir/name/version_N``."""
 
+from __future__ import annotations
+
 import os
 import re
 from argparse import Namespace
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
 from torchere.configs import is_config, to_builtin
-from torchere.data.sampler_sharding import Ranks
 from torchere.errors import ConfigurationError
 from torchere.loggers.base import Logger
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.rank_zero import rank_zero_only
+
+if TYPE_CHECKING:
+    from torchere.data.sampler_sharding import Ranks
 
 
 def _checked_prefix(owner: object, name: str, value: Any) -> str:

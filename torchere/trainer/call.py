@@ -1,12 +1,17 @@
 """The arguments of one call of ``fit``, ``validate``, ``test`` or ``predict``."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torchere.module import Module
 from torchere.plugins.io.base import Location
 from torchere.trainer.loops.compiling import Compiler
-from torchere.trainer.sources import Sources
 from torchere.trainer.state import TRAIN, Stage
+
+if TYPE_CHECKING:
+    from torchere.trainer.sources import Sources
 
 
 @dataclass

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
-from torchere.data.distributed_loader import estimate_rounds
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError
 from torchere.loggers import Logger
@@ -20,12 +19,12 @@ from torchere.plugins import PrecisionPlugin
 from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.logging.metrics import Metrics, as_tensors
-from torchere.trainer.loops.optimization import Optimization
 from torchere.trainer.optimizer_lists import OptimizerLists
-from torchere.trainer.run import Run
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
 
 if TYPE_CHECKING:
+    from torchere.trainer.loops.optimization import Optimization
+    from torchere.trainer.run import Run
     from torchere.trainer.trainer import Trainer
 
 
@@ -295,6 +294,8 @@ class TrainerProperties:
     @property
     def estimated_stepping_batches(self: Trainer) -> float:  # type: ignore[misc]
         """How many updates ``fit`` will make, for a scheduler that needs to know."""
+        from torchere.data.distributed_loader import estimate_rounds
+
         self.run.has_sized_a_schedule |= self.run.is_configuring_optimizers
         rounds: float | None = None
         if self.run.loaders[TRAIN]:

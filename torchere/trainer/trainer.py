@@ -1,4 +1,7 @@
-"""The Trainer: its arguments and its entry points."""
+"""The Trainer: its arguments and its entry points.
+
+What only a run needs, the loops and the data path above all, is imported by the first call of an entry point.
+"""
 
 import inspect
 import os
@@ -10,7 +13,7 @@ from typing import Any
 from torchere.accelerators import Accelerator
 from torchere.accelerators.selection import Devices, select, with_amp_backend
 from torchere.argument_checks import check_prefetch_batches
-from torchere.callbacks import Callback, reuse
+from torchere.callbacks import Callback
 from torchere.callbacks.timer import Duration, Timer
 from torchere.console import print_table
 from torchere.datamodule import DataModule
@@ -31,8 +34,6 @@ from torchere.trainer.methods import TrainerMethods
 from torchere.trainer.nesting import among_running, inside_other_runs
 from torchere.trainer.optimizer_lists import OptimizerLists
 from torchere.trainer.reuse import LatestFit
-from torchere.trainer.run import Run
-from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
 from torchere.trainer.watched_list import WatchedList
 from torchere.unsupported import refuse, refuse_trainer_arguments
@@ -212,6 +213,8 @@ class Trainer(TrainerMethods):
         weights_only: bool | None = None,
     ) -> None:
         """Train. ``ckpt_path="last"`` resumes from the newest checkpoint, and starts afresh if there is none."""
+        from torchere.trainer.sources import Sources
+
         self._refuse_call_within_call("fit")
         module, compiler = arguments.check_module(model)
         sources = Sources(module, datamodule, {TRAIN: train_dataloaders, VALIDATE: val_dataloaders})
@@ -277,6 +280,8 @@ class Trainer(TrainerMethods):
         ckpt_path: Any,
         weights_only: bool | None,
     ) -> Call:
+        from torchere.trainer.sources import Sources
+
         self._refuse_call_within_call(stage.name)
         module, compiler = (
             (self.lightning_module, self.run.call.compiler) if model is None else arguments.check_module(model)
@@ -308,6 +313,8 @@ class Trainer(TrainerMethods):
     @contextmanager
     def _launching(self, call: Call) -> Iterator[Callable[[], Any]]:
         """Check the call, and yield what runs it on all ranks. As a context, this stays out of users' tracebacks."""
+        from torchere.callbacks import reuse
+
         own = call.module.configure_callbacks()
         if own := [own] if isinstance(own, Callback) else list(own or ()):
             kept = [c for c in self.callbacks if not any(isinstance(new, type(c)) for new in own)]
@@ -331,6 +338,8 @@ class Trainer(TrainerMethods):
             self._is_called = False
 
     def _attach(self, call: Call) -> None:
+        from torchere.trainer.run import Run
+
         self.state.fn = call.fn
         call.module.trainer = self
         if call.sources.datamodule is not None:

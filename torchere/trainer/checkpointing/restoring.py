@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from torchere import plugins
 from torchere.checkpoint_format import load_weights
 from torchere.errors import CheckpointError
 from torchere.internals.optimizers import mark_as_stepped
 from torchere.module import Module
-from torchere.plugins import NativeMixedPrecisionPlugin
 from torchere.plugins.io import mapped
 from torchere.plugins.io.base import Location
 from torchere.strategies import TrainingTypePlugin
@@ -62,7 +62,7 @@ def restore_training(trainer: Trainer, hooks: Hooks, checkpoint: dict[str, Any])
     hooks.callbacks_load_checkpoint(checkpoint)
     CallbackStates(trainer.callbacks).load_state_dict(checkpoint["callbacks"])
     if lightning.is_lightnings(checkpoint):
-        if isinstance(precision, NativeMixedPrecisionPlugin):
+        if isinstance(precision, plugins.NativeMixedPrecisionPlugin):
             precision.load_state_dict(lightning.scaler_state(checkpoint))
         return lightning.loop_state(checkpoint, trainer.strategy.data_parallel_size)
     loops: dict[str, Any] = checkpoint["loops"]

@@ -1,18 +1,21 @@
 """Prediction, and putting the ranks' outputs back in the loader's order."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchere.batches.nesting import map_tensors, move_to_device
 from torchere.callbacks import BasePredictionWriter
-from torchere.data.distributed_loader import DistributedLoader
 from torchere.distributed import mesh
 from torchere.strategies import TrainingTypePlugin
-from torchere.trainer.loops.evaluate import EvaluationLoop
-from torchere.trainer.loops.uneven import explaining_idleness
 from torchere.trainer.state import PREDICT
+
+if TYPE_CHECKING:
+    from torchere.data.distributed_loader import DistributedLoader
+    from torchere.trainer.loops.evaluate import EvaluationLoop
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Predictions:
 
 def predict(loop: EvaluationLoop, returns: bool, gathers: bool) -> list[Any] | None:
     """With ``gathers``, rank 0 returns all batches' outputs and the other ranks their own."""
+    from torchere.trainer.loops.uneven import explaining_idleness
+
     trainer, hooks, loaders = loop.trainer, loop.hooks.of[PREDICT], loop.loaders[PREDICT]
     trainer.state.stage = PREDICT.name
     writers = [callback for callback in trainer.callbacks if isinstance(callback, BasePredictionWriter)]
