@@ -46,6 +46,22 @@ def waits_of(model, precision="32-true", **arguments):
     return counter.places
 
 
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_compiled_update_never_waits(optimizer, precision):
+    """Traced, but with no Inductor and no CUDA graph, which the simulated GPU lacks."""
+
+    class Scheduled(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+    model, expected = (Scheduled(optimizer=OPTIMIZERS[optimizer]) for _ in range(2))
+    compile = {"mode": "update", "backend": "aot_eager"}
+    assert not waits_of(model, precision, gradient_clip_val=CLIP, compile=compile)
+    waits_of(expected, precision, gradient_clip_val=CLIP)
+    assert_same_weights(model, expected, 1e-3 if precision == "16-mixed" else 1e-5)
+
+
 def wrapped_by_hand(strategy, net, make_optimizer, dtype):
     """The model, optimizer and scaler of a hand-written loop."""
     scaler = torch.amp.GradScaler("cuda", 1024, enabled=dtype is torch.float16)

@@ -1,5 +1,6 @@
 """Each private name in torchere/internals still does, in the real library, what torchere uses it for."""
 
+import functools
 import io
 import pickle
 import subprocess
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchere.internals import (
     apex,
@@ -77,6 +79,22 @@ def test_scaling_many_tensors():
     tensors.multiply_all(values, 3)
     tensors.divide_all(values, 2)
     assert values == [3, 6]
+
+
+@relies_on("torch", "_foreach_add_", "_foreach_copy_")
+def test_copying_and_adding_many_tensors():
+    values = [torch.tensor(2.0), torch.tensor(4)]
+    tensors.add_all(copies := tensors.clone_all(values), values)
+    assert (values, copies) == ([2, 4], [4, 8])
+
+
+@relies_on("torch", "Tensor._backward_hooks", "_post_accumulate_grad_hooks")
+def test_hooks_for_a_gradient_are_seen():
+    weight = nn.Parameter(torch.ones(()))
+    for register in (weight.register_hook, weight.register_post_accumulate_grad_hook):
+        with register(lambda _: None):
+            assert tensors.any_has_gradient_hooks([weight])
+        assert not tensors.any_has_gradient_hooks([weight])
 
 
 @relies_on("torch", "Tensor._values")
@@ -232,6 +250,26 @@ def test_an_optimizers_load_hooks_are_seen():
     assert not optimizers.has_load_pre_hooks(optimizer)
     optimizer.register_load_state_dict_pre_hook(print)
     assert optimizers.has_load_pre_hooks(optimizer)
+
+
+@relies_on("torch", "Optimizer.step._wrapped_by_lr_sched")
+def test_a_schedulers_wrapper_is_told_from_a_step_of_the_users():
+    lr_scheduler.StepLR(optimizer := sgd(), 1)
+    assert "step" in vars(optimizer) and not optimizers.has_own_step(optimizer)
+    optimizer.step = functools.wraps(optimizer.step)(lambda: None)
+    assert optimizers.has_own_step(optimizer)
+
+
+@relies_on("torch", "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+def test_hooks_around_an_optimizers_step_are_seen():
+    optimizer = sgd()
+    for register in (
+        *(optimizer.register_step_pre_hook, optimizer.register_step_post_hook),
+        *(register_optimizer_step_pre_hook, register_optimizer_step_post_hook),
+    ):
+        assert not optimizers.has_step_hooks(optimizer)
+        with register(lambda *_: None):
+            assert optimizers.has_step_hooks(optimizer)
 
 
 @relies_on("torch", "Optimizer._optimizer_step_pre_hooks", "_optimizer_step_post_hooks")

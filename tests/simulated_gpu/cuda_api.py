@@ -104,7 +104,8 @@ def install(library: ctypes.CDLL, device_count: int) -> None:
     cuda.Event = cuda.streams.Event = Event
     cuda._cudart = _Runtime
     cuda._is_in_bad_fork = driver.is_in_bad_fork
-    cuda._exchange_device = cuda._maybe_exchange_device = _exchange_device
+    cuda._exchange_device = _exchange_device
+    cuda._maybe_exchange_device = lambda index: _exchange_device(index)  # Dynamo needs two distinct functions.
     cuda._get_device_properties = lambda index: _device_properties(index, library.sim_device_capacity())
     cuda.graphs._cuda_isCurrentStreamCapturing = _C._cuda_isCurrentStreamCapturing
 

@@ -39,6 +39,7 @@ from reference import (
     plain_loop,
     trainer,
 )
+from test_compiled_update import Backend
 from test_updates import Tokens, lbfgs, plain_lbfgs
 from user_plugins import AllReduce
 
@@ -543,6 +544,19 @@ def test_compiled_steps_and_averaged_weights(world):
     trainer(devices=1, callbacks=averaged()).fit(expected := Net(), loader(10))
     fit(model := Net(), loader(5), compile={"backend": "aot_eager"}, callbacks=averaged())
     assert_same_weights(model, expected, 1e-5)
+
+
+@on_ranks(2)
+def test_a_compiled_update_ends_at_the_collective(world):
+    for precision, accumulate, tolerance in (("32-true", 1, 1e-5), ("32-true", 2, 1e-5), ("16-mixed", 1, 5e-3)):
+        options = {"max_epochs": 2, "accumulate_grad_batches": accumulate, "gradient_clip_val": 0.5}
+        options |= {"compile": {"mode": "update", "backend": (backend := Backend())}}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "compile=")
+            fit(model := Net(), loader(2, 21), precision=fp16() if precision == "16-mixed" else precision, **options)
+        expected = plain_loop(loader(4 * accumulate, 21), epochs=2, clip=0.5, precision=precision)
+        assert_same_weights(model.net, expected, tolerance)
+        assert backend.graphs == ["forward", "step"]
 
 
 @on_ranks(3)

@@ -345,10 +345,12 @@ def test_what_sharding_cannot_follow_is_an_error_on_all_ranks(world):
 @on_ranks(2)
 def test_compiled_steps(world):
     warnings.filterwarnings("ignore", "The .grad attribute")  # torch hides it, unless warnings are errors.
+    warnings.filterwarnings("ignore", 'compile="update" cannot.*(cannot be traced|sharded)')
     for strategy in SHARDED[:3]:
         torch.compiler.reset()
-        sharded(strategy, compile={"backend": "aot_eager"}).fit(model := Net(), loader(5))
-        assert_same_weights(model.net, plain_loop(loader(10)), 1e-5)
+        for mode in ({}, {"mode": "update"}):
+            sharded(strategy, compile={"backend": "aot_eager"} | mode).fit(model := Net(), loader(5))
+            assert_same_weights(model.net, plain_loop(loader(10)), 1e-5)
 
 
 @on_ranks(2)

@@ -424,16 +424,18 @@ def test_a_step_that_needs_a_new_graph_each_time():
             self.losses.append(loss := self.loss(batch))
             return loss
 
-    with says_once(".losses) == 3`"):
+    with says_once(".losses) == 4`"):
         model, expected, backend = both(Appending)
     torch.testing.assert_close(model.losses, expected.losses)
-    assert backend.graphs == ["backward+step"] * 3 + ["step"]
+    assert backend.graphs == ["backward+step"] * 4 + ["step"]
 
 
 def test_a_step_that_reads_the_counters():
     class Annealing(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.beta = 0.9**self.global_step
+
         def training_step(self, batch, batch_idx):
-            self.beta = 0.9 * getattr(self, "beta", 1.0)
             return self.loss(batch) * self.beta / (1 + self.global_step + self.current_epoch)
 
     assert len(both(Annealing, arguments=lambda: {"max_epochs": 4})[2].graphs) <= 3
@@ -484,7 +486,7 @@ def test_an_unknown_keyword_is_refused():
 def test_without_a_cpp_compiler():
     with (
         torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}),
-        pytest.raises(pl.ConfigurationError, match="needs a C.. compiler.*CXX"),
+        pytest.raises(pl.ConfigurationError, match=r"needs a C\+\+ compiler.*CXX"),
     ):
         trainer(compile="update").fit(Net(), loader())
 

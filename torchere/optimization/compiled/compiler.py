@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError
 from torchere.internals import dynamo
 from torchere.internals.tensors import clone_all
+from torchere.optimization.compiled.graphs import differentiate
 from torchere.optimization.compiled.obstacles import KeepsChanging, NotOneGraph, StepChangesUpdate
 from torchere.optimization.compiled.optimizer import step_optimizer
 
@@ -21,8 +23,8 @@ _INDUCTOR_OPTIONS = {
     "size_asserts": False,  # Dynamo's guards have checked each input already.
 }
 
-_MAX_COMPILATIONS_IN_A_ROW = 3
-"""Dynamo needs two or three calls to learn which shapes and numbers vary. A function that needs more never settles."""
+_MAX_COMPILATIONS_IN_A_ROW = 4
+"""Dynamo needs a few calls to learn which shapes and numbers vary. A function that needs more never settles."""
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
@@ -110,6 +112,8 @@ class OneGraph:
             raise StepChangesUpdate(
                 "training_step changes the optimizer or the Trainer. Do that in on_train_batch_start, or in a scheduler"
             )
+        for node in graph.graph.find_nodes(op="call_function", target=differentiate):
+            _check_leaves(graph.graph, *node.args[:2])
         self._compiled_in.add(self.calls)
         for node in graph.graph.find_nodes(op="call_function", target=step_optimizer):
             fx.node.map_arg(node.args[1], dynamo.keep_in_place)  # The parameters and their state.
@@ -149,6 +153,18 @@ def _own_copy(function: Any) -> Any:
     """Dynamo remembers each function's shapes and counts its recompilations. One run must not affect the next."""
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_copies)}")
     return FunctionType(code, function.__globals__)
+
+
+def _check_leaves(graph: fx.Graph, loss: fx.Node, parameters: list[fx.Node]) -> None:
+    """Backward gives every leaf a gradient. The graph may pass over only those that the step makes and then drops."""
+    dropped = [node for node in graph.nodes if node.op != "placeholder" and graph.output_node() not in node.users]
+    known = {id(dynamo.example_of(node)) for node in (*parameters, *dropped)}
+    for leaf in leaves_of(dynamo.example_of(loss)):
+        if id(leaf) not in known:
+            raise NotOneGraph(
+                f"the loss depends on a tensor of shape {tuple(leaf.shape)} that needs a gradient, but is no parameter "
+                "of the optimizer. Freeze it with requires_grad_(False), or compute it within training_step"
+            )
 
 
 def _detach_outputs(graph: fx.GraphModule) -> None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from torchere.batches.step_output import training_loss
-from torchere.distributed.autograd_graph import leaves_of
 from torchere.optimization.compiled.obstacles import NOT_PLAIN, NotOneGraph
 from torchere.optimization.compiled.optimizer import Group, lacks_state, step_optimizer
 
@@ -28,7 +27,7 @@ def whole_update(
 ) -> tuple[Any, Tensor | None, Any]:
     """The step's output, its loss and, if that needs a gradient, a result.
 
-    That is the gradients; whether they are finite, if there is a loss scale; and whether the step is left to the caller.
+    That is the gradients; under a loss scale, whether they are finite; and whether the caller must step eagerly.
     """
     output = step(*args)
     loss = training_loss(output)
@@ -38,14 +37,14 @@ def whole_update(
     gradients = differentiate(loss, [parameter for _, parameters, _ in groups for parameter in parameters], scale)
     gradients, is_finite = finish_gradients(gradients, scale, clipping, numbers[0])
     if lacks_state(kind, groups, gradients):
-        return output, loss, (gradients, is_finite, True)
+        return *_detached(output, loss), (gradients, is_finite, True)
     allowed = is_finite
     if isinstance(output, Mapping) and (given := output.get("loss_weight")) is not None:
         weight = given.sum() if isinstance(given, Tensor) else numbers.new_zeros(()) + given
         counts = (weight > 0) & weight.isfinite()
         allowed = counts if allowed is None else allowed & counts
     step_optimizer(kind, groups, numbers, gradients, allowed)
-    return output, loss, (gradients, is_finite, False)
+    return *_detached(output, loss), (gradients, is_finite, False)
 
 
 def batch_gradients(
@@ -54,21 +53,23 @@ def batch_gradients(
     """The step's output, its loss, and the gradients of ``scale`` times that."""
     output = step(*args)
     loss = training_loss(output)
-    return output, loss, [] if loss is None or not loss.requires_grad else differentiate(loss, parameters, scale)
+    if loss is None or not loss.requires_grad:
+        return output, loss, []
+    return *_detached(output, loss), differentiate(loss, parameters, scale)
+
+
+def _detached(output: Any, loss: Tensor) -> tuple[Any, Tensor]:
+    loss = loss.detach()
+    return loss if isinstance(output, Tensor) else {**output, "loss": loss}, loss
 
 
 def optimizer_step(optimizer: tuple[str, list[Group], Tensor], gradients: Gradients) -> None:
     step_optimizer(*optimizer, gradients, None)
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def differentiate(loss: Tensor, parameters: Sequence[Tensor], scale: Tensor | None) -> Gradients:
     trained = list(dict.fromkeys(parameter for parameter in parameters if parameter.requires_grad))
-    if outsiders := set(leaves_of(loss)).difference(trained):  # Backward would give these a gradient too.
-        raise NotOneGraph(
-            f"the loss depends on a tensor of shape {tuple(outsiders.pop().shape)} that needs a gradient, but is no "
-            "parameter of the optimizer. Freeze it with requires_grad_(False), or compute it within training_step"
-        )
     with torch.autocast(loss.device.type, enabled=False):
         found = torch.autograd.grad(loss if scale is None else loss * scale, trained, allow_unused=True)
     if any(grad is not None and (grad.is_sparse or grad.is_complex()) for grad in found):
@@ -78,7 +79,7 @@ def differentiate(loss: Tensor, parameters: Sequence[Tensor], scale: Tensor | No
     return [own.get(parameter) for parameter in parameters]
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def finish_gradients(
     gradients: Gradients, scale: Tensor | None, clipping: str | None, limit: Tensor
 ) -> tuple[Gradients, Tensor | None]:

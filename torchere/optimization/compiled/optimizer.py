@@ -55,7 +55,7 @@ class OptimizerReader:
         """The arguments of ``step_optimizer``. The first of the numbers is ``clip_limit``."""
         groups, numbers, state = [], [clip_limit], optimizer.state
         for group in optimizer.param_groups:
-            settings = {}
+            settings: dict[str, Any] = {}
             for name in optimizer.defaults:
                 value = group[name]
                 if value is None or value is True or value is False or isinstance(value, Tensor):
@@ -93,7 +93,7 @@ def lacks_state(kind: str, groups: list[Group], gradients: Sequence[Tensor | Non
     return any(lacks and gradient is not None for lacks, gradient in zip(is_lacking, gradients, strict=True))
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def step_optimizer(
     kind: str, groups: list[Group], numbers: Tensor, gradients: Sequence[Tensor | None], allowed: Tensor | None
 ) -> None:

@@ -39,7 +39,7 @@ class CompiledUpdate:
 
     def run_whole(
         self, step: Callable[..., Any], optimizer: Optimizer, limit: float | None, algorithm: str | None, *args: Any
-    ) -> tuple[Any, Tensor | None, Any]:
+    ) -> Any:
         """The step's output, its loss, and a result for ``finish_whole``."""
         scale = self._loss_scale() if self._precision.scales_loss else None
         clipping = (algorithm or "norm") if limit else None
