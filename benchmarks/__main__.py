@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data_path, memory, overhead, simulated, throughput
+from benchmarks import data_path, memory, overhead, simulated, speed_up, throughput
 from benchmarks.chart import bar_chart
 
 ON_CPU = [
+    *(speed_up.small_models, speed_up.no_options, speed_up.compile_time, throughput.real_model),
     *(overhead.tiny_step, overhead.validation_step, overhead.short_epochs, overhead.two_ranks),
     *(overhead.import_time, overhead.long_run, data_path.slow_loading, memory.memory_per_rank),
 ]

@@ -20,6 +20,7 @@ SECONDS_FOR_A_PART = 450
 PARTS = {
     "core": ("tests/accelerators/test_cuda.py", "tests/data/test_cuda_data.py"),
     "overlap": ("slow_copying", "launch_bound"),
+    "compile": ("tests/trainer/loops/test_compiled_update.py",),
     "ranks": ("tests/strategies/test_cuda_ranks.py",),
     "waits": ("tests/accelerators/test_cuda_waits.py", "tests/strategies/launchers/test_cuda_launchers.py"),
     "models": ("large_models",),

@@ -21,6 +21,7 @@ from benchmarks.memory import resident
 
 DEFAULTS = dict.fromkeys(QUIET)
 TRAINERS = ("torchere", "Lightning")
+AS_ON_GPUS = "torchere as on GPUs"
 
 
 def against_lightning(
@@ -43,12 +44,15 @@ def tiny_step(quick: bool) -> Iterator[Row]:
     bare = {name: partial(tiny.with_trainer, name, data) for name in TRAINERS}
     others = {"Fabric": tiny.with_fabric, "Accelerate": tiny.with_accelerate, "Ignite": tiny.with_ignite}
     bare |= {name: partial(function, data) for name, function in others.items()}
-    yield against_lightning("A tiny step, with no logger, bar or checkpoints", by_hand, bare, rounds, 1 / 10)
+    yield against_lightning("A tiny step, with no logger, bar or checkpoints", by_hand, bare, rounds, 0.08)
+
+    logging = {name: partial(tiny.with_trainer, name, data, logs=1) for name in TRAINERS}
+    yield against_lightning("The same with one log", by_hand, logging, rounds, 0.08)
 
     data = tiny.batches(5 if quick else 500)
     full = {name: partial(tiny.with_trainer, name, data, logs=3, **DEFAULTS) for name in TRAINERS}
     title = "A tiny step, with all defaults and three logs"
-    yield against_lightning(title, partial(tiny.by_hand, data), full, rounds // 3, 1 / 20)
+    yield against_lightning(title, partial(tiny.by_hand, data), full, rounds // 3, 0.04)
 
 
 def validation_step(quick: bool) -> Iterator[Row]:
@@ -73,8 +77,18 @@ def two_ranks(quick: bool) -> Iterator[Row]:
         meeting = ("--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}")
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", *meeting)
     seconds = run_module(__name__, *((5, 0) if quick else (500, 11)), launcher=torchrun)
-    ratio = seconds["torchere"] / seconds["by hand"]
-    yield Row("A tiny step on two gloo ranks / hand-written DDP", ratio, listing(seconds, "µs"), at_most=1.10)
+    for name, path in (("torchere", ""), (AS_ON_GPUS, ", with an all-reduce for the control values as on GPUs")):
+        ratio = seconds[name] / seconds["by hand"]
+        title = f"A tiny step on two gloo ranks{path} / hand-written DDP"
+        yield Row(title, ratio, listing(seconds, "µs"), at_most=1.05)
+
+
+class SeparateVotes(pl.strategies.DDPStrategy):
+    """Takes a GPU job's path on the CPU: the loss weight and the stop requests do not travel with the gradients."""
+
+    def _build_wrapper(self, trained: Any) -> None:
+        super()._build_wrapper(trained)
+        self._sends_votes_with_gradients = False
 
 
 def measure_on_each_rank(steps: int, rounds: int) -> None:
@@ -83,30 +97,33 @@ def measure_on_each_rank(steps: int, rounds: int) -> None:
     whole = torch.utils.data.DataLoader(samples, batch_size=None)
     own = torch.utils.data.DataLoader(torch.utils.data.Subset(samples, range(steps)), batch_size=None)
 
-    def with_trainer(name: str) -> float:
+    def with_trainer(name: str, strategy: Callable[[], Any] = lambda: "ddp") -> float:
         framework = tiny.package(name)
-        trainer = framework.Trainer(accelerator="cpu", strategy="ddp", devices=2, max_epochs=1, **QUIET)
+        trainer = framework.Trainer(accelerator="cpu", strategy=strategy(), devices=2, max_epochs=1, **QUIET)
         trainer.fit(model := tiny.module_for(framework, logs=0), whole)
         return float(model.seconds / steps)
 
     def by_hand() -> float:
         return tiny.by_hand(own, torch.nn.parallel.DistributedDataParallel(tiny.network()))
 
-    seconds = interleaved({name: partial(with_trainer, name) for name in TRAINERS} | {"by hand": by_hand}, rounds)
+    rivals = {name: partial(with_trainer, name) for name in TRAINERS}
+    seconds = interleaved(
+        rivals | {AS_ON_GPUS: partial(with_trainer, "torchere", SeparateVotes), "by hand": by_hand}, rounds
+    )
     if torch.distributed.get_rank() == 0:
         print(json.dumps(seconds))
 
 
 def import_time(quick: bool) -> Iterator[Row]:
     def after_torch(name: str) -> float:
-        # A full collection, most of it torch's objects, is nearly due. Whoever imports next would get it by chance.
-        imports = f"a = now(); import torch; b = now(); gc.collect(); c = now(); import {name}"
-        program = f"import gc; from time import perf_counter as now; {imports}; print((now() - c) / (b - a))"
+        imports = f"a = now(); import torch; b = now(); import {name}"
+        program = f"from time import perf_counter as now; {imports}; print((now() - b) / (b - a))"
         return float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
 
     compileall.compile_dir(Path(pl.__file__).parent, quiet=1)  # As installing does.
-    names = ["torchere"] if quick else ["torchere", "lightning"]
-    ratios = interleaved({name: partial(after_torch, name) for name in names}, 0 if quick else 7)
+    modules = {"torchere": "torchere", "with what the first run loads": "torchere.trainer.run"}
+    modules |= {} if quick else {"Lightning": "lightning"}
+    ratios = interleaved({name: partial(after_torch, module) for name, module in modules.items()}, 0 if quick else 7)
     details = ", ".join(f"{name} {ratio:.1%}" for name, ratio in ratios.items())
     yield Row("Import time added / torch's", ratios["torchere"], details, at_most=0.05)
 

@@ -1,4 +1,4 @@
-"""Real models on one GPU, against a tuned hand-written loop. A quick run uses the CPU and toy sizes."""
+"""Real models against a tuned hand-written loop, most on one GPU. A quick run uses the CPU and toy sizes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -118,13 +118,13 @@ def module_for(name: str, net: nn.Module) -> Any:
 
 def with_trainer(name: str, model: Any, data: tiny.Batches, device: torch.device, **arguments: Any) -> float:
     options = {"accelerator": device.type, "devices": 1, "max_epochs": 1, "precision": "bf16-mixed"}
-    tiny.package(name).Trainer(**options, **QUIET, **arguments).fit(model, DataLoader(data, batch_size=None))
+    tiny.package(name).Trainer(**options | QUIET | arguments).fit(model, DataLoader(data, batch_size=None))
     return float(model.seconds / max(1, len(data) - WARM_UP))
 
 
 def rivals_on(net: nn.Module, batch: tuple[Tensor, Tensor], steps: int, quick: bool) -> dict[str, Callable[..., float]]:
     device = torch.device("cpu" if quick else "cuda")
-    data = [batch] * 2 if quick else [(batch[0].pin_memory(), batch[1].pin_memory())] * (WARM_UP + steps)
+    data = [batch] * 3 if quick else [(batch[0].pin_memory(), batch[1].pin_memory())] * (WARM_UP + steps)
     rivals = {
         name: partial(with_trainer, name, module_for(name, net), data, device) for name in ("torchere", "Lightning")
     }
@@ -148,9 +148,37 @@ def large_models(quick: bool) -> Iterator[Row]:
 
 def launch_bound(quick: bool) -> Iterator[Row]:
     blocks = (layer for _ in range(1 if quick else 12) for layer in (nn.Linear(128, 128), nn.LayerNorm(128), nn.GELU()))
-    rivals = rivals_on(nn.Sequential(*blocks), (torch.randn(64, 128), torch.randint(128, (64,))), 300, quick)
-    graphs = {"backend": "eager"} if quick else "reduce-overhead"
-    rivals["torchere compiled"] = partial(rivals["torchere"], compile=graphs)
+    net, batch = nn.Sequential(*blocks), (torch.randn(64, 128), torch.randint(128, (64,)))
+    rivals = rivals_on(net, batch, 300, quick)
+    graphs = {"backend": "aot_eager"} if quick else {"mode": "reduce-overhead"}
+    compiled = torch.compile(net, **graphs)
+    at_best = rivals_on(compiled, batch, 300, quick)
+    rivals |= {f"{name}, compiled model": at_best[name] for name in ("by hand", "Lightning")}
+    rivals["torchere compiled"] = partial(rivals["torchere"], compile=graphs | {"mode": "update"})
     seconds = interleaved(rivals, 0 if quick else 5)
     ratio = seconds["Lightning"] / seconds["torchere compiled"]
-    yield Row('A small model with compile="reduce-overhead": speed-up over Lightning', ratio, listing(seconds, "µs"), 2)
+    yield Row('A small model with compile="update": speed-up over eager Lightning', ratio, listing(seconds, "µs"), 5)
+
+
+def real_model(quick: bool) -> Iterator[Row]:
+    """On the CPU, in float32. A step takes so long that the framework hardly matters."""
+    net, device = resnet_50(2 if quick else 64), torch.device("cpu")
+    images = torch.randn((2, 3, 32, 32) if quick else (4, 3, 224, 224)).to(memory_format=torch.channels_last)
+    data = [(images, torch.randint(1000, (len(images),)))] * (1 if quick else 4)
+
+    def loop() -> float:
+        optimizer, began = optimizer_for(net), now(device)
+        for inputs, targets in data:
+            optimizer.zero_grad()
+            cross_entropy(net(inputs), targets).backward()
+            optimizer.step()
+        return (now(device) - began) / len(data)
+
+    def fit(name: str) -> float:
+        return with_trainer(name, module_for(name, net), data, device, precision="32-true") / len(data)
+
+    seconds = interleaved(
+        {"by hand": loop} | {name: partial(fit, name) for name in ("torchere", "Lightning")}, 0 if quick else 7
+    )
+    ratio = seconds["by hand"] / seconds["torchere"]
+    yield Row("ResNet-50, batch 4, on the CPU: throughput / hand-written", ratio, listing(seconds))

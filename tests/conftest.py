@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import sys
 from collections import Counter
@@ -55,6 +56,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.device_count():
         assert "TORCHERE_REQUIRE_GPU" not in os.environ, "This Python sees no GPU."
         pytest.skip("needs an NVIDIA GPU, or make test-gpu")
+    if item.get_closest_marker("compiles") and not shutil.which(os.environ.get("CXX", "g++")):
+        pytest.skip("needs a C++ compiler")
     if item.get_closest_marker("simulator") and not simulated_gpu.is_active():
         pytest.skip("needs the simulated GPU")
     if item.get_closest_marker("real_gpu") and simulated_gpu.is_active():

@@ -272,6 +272,30 @@ def test_hooks_around_an_optimizers_step_are_seen():
             assert optimizers.has_step_hooks(optimizer)
 
 
+@relies_on("torch", "_profiler_enabled", "Optimizer.profile_hook_step")
+def test_the_quick_step_and_zero_grad_leave_out_only_unread_labels(monkeypatch):
+    def update():
+        weight.grad = torch.ones(())
+        optimizers.step_quickly(optimizer)
+        optimizers.zero_grad_quickly(optimizer)
+        assert weight.grad is None
+
+    labels, label = [], torch.autograd.profiler.record_function
+    monkeypatch.setattr(torch.autograd.profiler, "record_function", lambda name: labels.append(name) or label(name))
+    optimizer = SGD([weight := nn.Parameter(torch.zeros(()))], lr=1)
+    update()
+    assert weight == -1 and not labels
+    with optimizer.register_step_post_hook(lambda *_: labels.append("hook")):
+        update()
+    assert labels == ["Optimizer.step#SGD.step", "hook"]
+    with torch.autograd.profiler.profile():
+        update()
+    assert labels[2:] == ["Optimizer.step#SGD.step", "Optimizer.zero_grad#SGD.zero_grad"]
+    optimizer.step = optimizer.zero_grad = lambda: labels.append("own")
+    optimizers.step_quickly(optimizer), optimizers.zero_grad_quickly(optimizer)
+    assert labels[4:] == ["own", "own"]
+
+
 @relies_on("torch", "Optimizer._optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 def test_an_optimizers_step_hooks_can_be_lent_and_silenced():
     first, second, calls = sgd(), sgd(), []

@@ -45,6 +45,7 @@ def faithful_to_eager() -> AbstractContextManager[Any]:
         "skip_no_tensor_aliasing_guards_on_parameters": False,  # Or weights that are tied later count as two.
         "skip_tensor_guards_with_matching_dict_tags": False,  # Or a buffer that is resized keeps its old shape.
         "use_recursive_dict_tags_for_guards": False,  # Likewise.
+        "use_lamba_guard_for_object_aliasing": False,  # The same check in C++, which is faster.
         "allow_unspec_int_on_nn_module": True,  # Or each value of self.global_step needs a graph.
     }
     if hasattr(config, "trace_autograd_ops"):  # For a step that calls torch.autograd.grad. torch 2.9 lacks it.

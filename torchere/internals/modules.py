@@ -15,6 +15,9 @@ from torch.nn.modules.conv import _ConvNd
 EXTRA_STATE_SUFFIX = "_extra_state"
 """How the key ends under which a ``state_dict`` holds what ``get_extra_state`` returned."""
 
+_CHILDREN, _PARAMETERS, _BUFFERS = attrgetter("_modules"), attrgetter("_parameters"), attrgetter("_buffers")
+_VALUES, _ITEMS = methodcaller("values"), methodcaller("items")
+
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
@@ -30,17 +33,17 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
 
 def children_of(modules: Iterable[nn.Module]) -> list[Any]:
     """What the slots of all these hold. It runs no Python code, and so is cheap enough for every step."""
-    return list(chain.from_iterable(map(methodcaller("values"), map(attrgetter("_modules"), modules))))
+    return list(chain.from_iterable(map(_VALUES, map(_CHILDREN, modules))))
 
 
 def parameters_in(modules: Iterable[nn.Module]) -> list[Any]:
     """Like ``children_of``."""
-    return list(chain.from_iterable(map(methodcaller("values"), map(attrgetter("_parameters"), modules))))
+    return list(chain.from_iterable(map(_VALUES, map(_PARAMETERS, modules))))
 
 
 def buffers_in(modules: Iterable[nn.Module]) -> list[tuple[str, Any]]:
     """Like ``children_of``, with each one's own name."""
-    return list(chain.from_iterable(map(methodcaller("items"), map(attrgetter("_buffers"), modules))))
+    return list(chain.from_iterable(map(_ITEMS, map(_BUFFERS, modules))))
 
 
 def unsaved_buffers(module: nn.Module) -> Collection[str]:

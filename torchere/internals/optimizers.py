@@ -4,8 +4,10 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
+from torch._C._autograd import _profiler_enabled
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -15,6 +17,9 @@ _HOOKS = (
     *("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"),
     *("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"),
 )
+_ZERO_GRAD = Optimizer.zero_grad
+_STEP_WRAPPER = Optimizer.profile_hook_step(len).__code__
+"""The code of the function that torch wraps around the ``step`` of every class of optimizer."""
 
 
 def mark_as_stepped(optimizer: Optimizer) -> None:
@@ -43,10 +48,28 @@ def has_own_step(optimizer: Optimizer) -> bool:
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Its own, or those for all optimizers."""
-    own = vars(optimizer)
-    return bool(
-        own[_STEP_HOOKS[0]] or own[_STEP_HOOKS[1]] or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    )
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def zero_grad_quickly(optimizer: Optimizer) -> None:
+    """``optimizer.zero_grad()``. Most of the time of torch's own goes into a label that only a profiler reads."""
+    method: Any = optimizer.zero_grad
+    if type(method) is not MethodType or method.__func__ is not _ZERO_GRAD or _profiler_enabled():
+        method()
+        return
+    for group in method.__self__.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def step_quickly(optimizer: Optimizer) -> Any:
+    """``optimizer.step()``, without torch's wrapper where that would call no hook and label for no profiler."""
+    method: Any = optimizer.step
+    is_wrapped = type(method) is MethodType and getattr(method, "__code__", None) is _STEP_WRAPPER
+    if not is_wrapped or has_step_hooks(method.__self__) or _profiler_enabled():
+        return method()
+    return method.__wrapped__(method.__self__)
 
 
 def share_step_hooks(source: Optimizer, target: Optimizer) -> None:

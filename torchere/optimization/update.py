@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from torchere.accelerators import Accelerator
 from torchere.errors import ConfigurationError
+from torchere.internals.optimizers import zero_grad_quickly
 from torchere.optimization.weighting import LossWeights
 from torchere.strategies import TrainingTypePlugin
 
@@ -55,7 +55,7 @@ class Update:
         timed = hooks.timed or (lambda _, function: function)
         self._backward: Callable[..., Sequence[float]] = timed("backward", accelerator.backward)
         is_plain = type(strategy).zero_grad is TrainingTypePlugin.zero_grad
-        self.zero_grad: Callable[[Optimizer], Any] = methodcaller("zero_grad") if is_plain else strategy.zero_grad
+        self.zero_grad: Callable[[Optimizer], Any] = zero_grad_quickly if is_plain else strategy.zero_grad
         self.step: Callable[..., bool | Tensor] = timed("optimizer step", accelerator.optimizer_step)
         """``step(optimizer, closure=None)``. Returns whether it took effect, which overflow can prevent."""
 

@@ -15,6 +15,7 @@ from torchere.batches.nesting import move_to_device
 from torchere.distributed import mesh, metric_sync
 from torchere.errors import ConfigurationError
 from torchere.internals import tensors
+from torchere.internals.optimizers import step_quickly
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO, TorchCheckpointIO, mapped, shards
 from torchere.registry import Registry
@@ -265,7 +266,9 @@ class TrainingTypePlugin(ABC):
         nn.utils.clip_grad_norm_(parameters, max_norm)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        return optimizer.step(**kwargs) if closure is None else optimizer.step(closure=closure, **kwargs)
+        if closure is not None:
+            return optimizer.step(closure=closure, **kwargs)
+        return optimizer.step(**kwargs) if kwargs else step_quickly(optimizer)
 
     # Gradients outside an update
 

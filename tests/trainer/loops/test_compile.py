@@ -45,6 +45,7 @@ def test_manual_optimisation():
 
 
 @pytest.mark.processes
+@pytest.mark.compiles
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("device", "mode"),

@@ -505,6 +505,7 @@ class Resumable(Thorough):
         return loss
 
 
+@pytest.mark.processes
 @pytest.mark.compiles
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu])])
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -525,6 +526,7 @@ def test_inductor_gives_the_eager_result_and_an_exact_resume(device, accumulate,
         assert_same_weights(train(False, tmp_path / "step=8.ckpt"), unbroken, 1e-5)
 
 
+@pytest.mark.processes
 @pytest.mark.compiles
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.real_gpu])])
 def test_inductor_skips_the_steps_that_overflow(device):

@@ -26,6 +26,9 @@ _INDUCTOR_OPTIONS = {
 _MAX_COMPILATIONS_IN_A_ROW = 4
 """Dynamo needs a few calls to learn which shapes and numbers vary. A function that needs more never settles."""
 
+_MAX_INPUTS_OF_A_SMALL_GRAPH = 500
+"""A small graph gains a tenth from calling its kernels in C++. A large one gains nothing, and compiles on one core."""
+
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 _copies = count()
@@ -45,6 +48,7 @@ class Compiler:
         self._say, self.dynamic = say, dynamic
         self.has_dynamic_shapes = False
         self._recording: dynamo.Backend | None = None
+        self._for_small: dynamo.Backend | None = None
         if backend != "inductor":
             self._plain = dynamo.backend_named(backend, options)
             return
@@ -56,6 +60,7 @@ class Compiler:
         options = _INDUCTOR_OPTIONS | {"triton.cudagraphs": device.type == "cuda"} | (options or {})
         self._plain = dynamo.inductor(options | {"triton.cudagraphs": False})
         self._recording = dynamo.inductor(options) if options["triton.cudagraphs"] else None
+        self._for_small = dynamo.inductor({"cpp_wrapper": True} | options) if device.type == "cpu" else None
 
     def in_parts(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Ordinary ``torch.compile``, which runs eagerly what it cannot trace, and leaves backward to autograd."""
@@ -73,6 +78,8 @@ class Compiler:
 
     def compile_whole(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
         self._note_shapes(graph)
+        if self._for_small and len(inputs) <= _MAX_INPUTS_OF_A_SMALL_GRAPH:
+            return self._for_small(graph, inputs)
         # A CUDA graph would be recorded anew for each value of an integer, such as a length or the batch's index.
         if self._recording is None or not all(isinstance(each, Tensor) for each in inputs):
             return self._plain(graph, inputs)

@@ -1,6 +1,7 @@
 """Distributed data parallelism on torch's DistributedDataParallel."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
@@ -29,6 +30,7 @@ from torchere.strategies.parameter_checks import refuse_lazy, sparse_parameters,
 from torchere.strategies.shared_state.gradients import average_gradients, trainable
 from torchere.strategies.shared_state.parameters import listed
 
+_NOTHING = nullcontext()
 _REQUIRES_GRAD = attrgetter("requires_grad")
 _SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
@@ -162,7 +164,7 @@ class DDPStrategy(DistributedStrategy):
             new_parameters, new_buffers = map(bool, self.agree([new_parameters, new_buffers]))
         if new_parameters:
             self._follow_parameters(joining, without_gradient, has_loss=loss is not None)
-        else:
+        elif self._sparse:
             average_gradients(self._sparse)
         if self._shares_buffers:
             buffers.copy_from(0, new_buffers)
@@ -177,8 +179,9 @@ class DDPStrategy(DistributedStrategy):
         self._must_record_graph = False
         is_sent = self._sends_votes_with_gradients and wrapper.carry(votes)
         touches_all = loss is None and (ddp.static_graph or not ddp.find_unused_parameters)
-        with trainable(gone):
-            loss = wrapper.touching(loss, wrapper.averaged.values() if touches_all else gone)
+        with trainable(gone) if gone else _NOTHING:
+            if loss is None or gone:
+                loss = wrapper.touching(loss, wrapper.averaged.values() if touches_all else gone)
             collective_log.note("averaging gradients")
             backward(ddp(loss))
         if not has_averaged_all_gradients(ddp):

@@ -25,6 +25,7 @@ class LossWrapper(nn.Module):
         self.votes = nn.Parameter(
             torch.zeros(_MAX_VOTES, dtype=torch.float64 if is_double else torch.float32, device=device)
         )
+        self._zero: Tensor | None = None
         self.module = module
         self.averaged = averaged
         own = set(averaged.values())
@@ -34,17 +35,24 @@ class LossWrapper(nn.Module):
         set_ignored_names(self, [f"module.{name}" for name in others])
 
     def forward(self, loss: Tensor) -> Tensor:
-        return loss + self.votes[:0].sum()  # Adds exactly 0 to the votes' gradient, whatever the loss scale.
+        if self._zero is None:  # Its graph saves no tensor, so every backward pass can use it.
+            self._zero = self.votes[:0].sum()
+        return loss + self._zero  # Adds exactly 0 to the votes' gradient, whatever the loss scale.
 
     def carry(self, votes: Sequence[float]) -> bool:
         """Send ``votes`` with the next gradients, if they fit."""
-        if len(votes) <= _MAX_VOTES:
-            self.votes.grad = self.votes.new_tensor([*votes, *[0] * (_MAX_VOTES - len(votes))])
-        return len(votes) <= _MAX_VOTES
+        if len(votes) > _MAX_VOTES:
+            return False
+        parameter = self.votes
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        parameter.grad.numpy()[:] = (*votes, *[0] * (_MAX_VOTES - len(votes)))  # Straight into DDP's bucket.
+        return True
 
     def sums(self, world_size: int) -> list[float]:
-        assert self.votes.grad is not None
-        return [mean * world_size for mean in self.votes.grad.tolist()]
+        means = self.votes.grad
+        assert means is not None
+        return [mean * world_size for mean in means.tolist()]
 
     def touching(self, loss: Tensor | None, parameters: Iterable[Tensor]) -> Tensor:
         """The loss, or 0 for a rank that has none. Each of ``parameters`` gets a gradient from it, if only of 0."""

@@ -39,7 +39,8 @@ class SharedBuffers:
         """All ranks call this, with the same answer to whether ``have_changed`` is true on any."""
         if any_changed:
             self._agree_on_layouts(src)
-        collectives.copy_from(src, (slots[name] for slots, name in self._slots))
+        if self._slots:
+            collectives.copy_from(src, (slots[name] for slots, name in self._slots))
 
     def _present_shapes(self) -> list[Any]:
         held = buffers_in(self._watch.parts)
