@@ -58,7 +58,7 @@ def zero_grad_quickly(optimizer: Optimizer) -> None:
     if type(method) is not MethodType or method.__func__ is not _ZERO_GRAD or _profiler_enabled():
         method()
         return
-    for group in method.__self__.param_groups:
+    for group in method.__self__.param_groups:  # type: ignore[attr-defined]
         for parameter in group["params"]:
             parameter.grad = None
 
