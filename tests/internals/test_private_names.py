@@ -272,7 +272,7 @@ def test_hooks_around_an_optimizers_step_are_seen():
             assert optimizers.has_step_hooks(optimizer)
 
 
-@relies_on("torch", "_profiler_enabled", "Optimizer.profile_hook_step")
+@relies_on("torch", "_C._autograd._profiler_enabled", "Optimizer.profile_hook_step")
 def test_the_quick_step_and_zero_grad_leave_out_only_unread_labels(monkeypatch):
     def update():
         weight.grad = torch.ones(())
