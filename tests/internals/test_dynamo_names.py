@@ -1,5 +1,7 @@
 """The private names in torchere/internals/dynamo.py still mean what it takes them to."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -45,6 +47,17 @@ def test_an_input_that_is_kept_in_place_is_static_for_cuda_graphs():
 
     torch.compile(lambda x, y: x + y, backend=backend)(torch.ones(1), torch.ones(1))
     assert static == [1], "_dynamo_static_input_type has changed"
+
+
+def test_pythons_random_numbers_are_found_among_the_inputs():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.extend(dynamo.misread_inputs(graph).values())
+        return graph.forward
+
+    torch.compile(lambda x: x * random.uniform(1, 2), backend=backend, fullgraph=True)(torch.ones(2).double())
+    assert seen == [torch.float32], "RandomValueSource has changed"
 
 
 def test_a_hook_that_a_layer_gets_later_is_called():

@@ -12,6 +12,7 @@ import torch._inductor.cpp_builder
 import torch._inductor.exc
 from torch import fx
 from torch._dynamo import exc
+from torch._dynamo.source import RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 Backend = Callable[[fx.GraphModule, list[Any]], Any]
@@ -65,6 +66,19 @@ def is_changed_by_traced_code(thing: object) -> bool:
     """Whether the code being compiled assigns to this object, list or dict. Dynamo does that after the graph."""
     effects = InstructionTranslator.current_tx().output.side_effects
     return thing in effects and effects.is_modified(effects[thing])
+
+
+def misread_inputs(graph: fx.GraphModule) -> dict[int, torch.dtype]:
+    """The inputs that hold a float of Python's ``random``, each with the dtype that it was traced with.
+
+    Dynamo passes them as float64 all the same, and Inductor's kernels would read those bytes as float32.
+    """
+    inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
+    return {
+        index: example_of(node).dtype
+        for index, node in inputs
+        if isinstance(getattr(node.meta.get("grapharg"), "source", None), RandomValueSource)
+    }
 
 
 def keep_in_place(node: fx.Node) -> fx.Node:

@@ -69,7 +69,7 @@ class Compiler:
     def _compile_part(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
         self._note_shapes(graph)
         try:
-            return self._plain(graph, inputs)
+            return _with_traced_dtypes(self._plain, graph, inputs)
         except Exception as error:
             if dynamo.is_restart(error):
                 raise
@@ -78,6 +78,9 @@ class Compiler:
 
     def compile_whole(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
         self._note_shapes(graph)
+        return _with_traced_dtypes(self._fastest, graph, inputs)
+
+    def _fastest(self, graph: fx.GraphModule, inputs: list[Any]) -> Any:
         if self._for_small and len(inputs) <= _MAX_INPUTS_OF_A_SMALL_GRAPH:
             return self._for_small(graph, inputs)
         # A CUDA graph would be recorded anew for each value of an integer, such as a length or the batch's index.
@@ -185,6 +188,15 @@ def _detach_outputs(graph: fx.GraphModule) -> None:
     with graph.graph.inserting_before(output):
         output.args = fx.node.map_arg(output.args, detached)
     graph.recompile()
+
+
+def _with_traced_dtypes(backend: dynamo.Backend, graph: fx.GraphModule, inputs: list[Any]) -> Any:
+    dtypes, compiled = dynamo.misread_inputs(graph), backend(graph, inputs)
+
+    def cast_and_run(*args: Any) -> Any:
+        return compiled(*(each.to(dtypes[index]) if index in dtypes else each for index, each in enumerate(args)))
+
+    return cast_and_run if dtypes else compiled
 
 
 def _replay(cuda_graph: Callable[..., Any], *args: Any) -> list[Any]:
