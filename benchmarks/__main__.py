@@ -11,9 +11,10 @@ from benchmarks import data_path, memory, overhead, simulated, speed_up, through
 from benchmarks.chart import bar_chart
 
 ON_CPU = [
+    overhead.long_run,  # First, since it measures this process's memory, to which the others add gigabytes.
     *(speed_up.small_models, speed_up.no_options, speed_up.compile_time, throughput.real_model),
     *(overhead.tiny_step, overhead.validation_step, overhead.short_epochs, overhead.two_ranks),
-    *(overhead.import_time, overhead.long_run, data_path.slow_loading, memory.memory_per_rank),
+    *(overhead.import_time, data_path.slow_loading, memory.memory_per_rank),
 ]
 ON_GPU = [data_path.slow_copying, throughput.large_models, throughput.launch_bound]
 
