@@ -6,17 +6,21 @@ XLA_PINS := torch==2.9.0 torch_xla==2.9.0
 # Two files at a time. The cases of one file share their launches.
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-heavy test-gpu test-xla lint bench gpu-check bytecode
+.PHONY: demo test test-heavy test-libraries test-gpu test-xla lint bench gpu-check bytecode
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py --accelerator cpu --strategy dp --precision 16 --devices 2
 
 test: $(VENV)/.test bytecode
-	$(BIN)/python -m pytest -m "not heavy" $(PARALLEL) $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "not heavy and not libraries" $(PARALLEL) $(PYTEST_ARGS)
 
 # The examples, and jobs on clusters.
 test-heavy: $(VENV)/.test bytecode
 	$(BIN)/python -m pytest -m heavy $(PARALLEL) $(PYTEST_ARGS)
+
+# Libraries that are built on Lightning, with and without `torchere run`.
+test-libraries: $(VENV)/.test $(VENV)/.libraries bytecode
+	$(BIN)/python -m pytest tests/libraries --numprocesses=2 $(PYTEST_ARGS)
 
 # Every test marked cuda, on two simulated GPUs. It needs a C++ compiler.
 test-gpu: $(VENV)/.test bytecode

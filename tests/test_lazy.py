@@ -18,7 +18,7 @@ UNUSED_BY_A_PLAIN_FIT = [
     *("strategies.xla", "strategies.zero1", "strategies.optimizer_shards", "strategies.shared_state"),
     *("strategies.launchers.multiprocess", "plugins.io.async_io", "profilers.pytorch", "profilers.simple"),
     *("plugins.precision.apex_amp", "plugins.precision.native_amp", "plugins.precision.tpu"),
-    *("cli", "testing", "utilities"),
+    *("alias", "cli", "testing", "utilities"),
 ]
 LOADED_BY_THE_FIRST_RUN = [
     *("trainer.run", "trainer.loops.fit", "trainer.loops.evaluate", "trainer.checkpointing", "trainer.snapshots"),

@@ -19,8 +19,9 @@ from torchere.version import __version__
 
 if TYPE_CHECKING:
     from torchere import utilities
+    from torchere.alias import as_lightning
 else:
-    __getattr__, __dir__ = on_first_use(__name__, {})
+    __getattr__, __dir__ = on_first_use(__name__, {"as_lightning": "alias"})
 
 LightningModule = Module
 LightningDataModule = DataModule
@@ -41,6 +42,7 @@ __all__ = [
     "TrainingTypePlugin",
     "__version__",
     "accelerators",
+    "as_lightning",
     "callbacks",
     "data",
     "loggers",

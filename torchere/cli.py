@@ -1,10 +1,12 @@
 """The ``torchere`` command."""
 
 import argparse
+import os
 import socket
 import sys
 from collections.abc import Sequence
 
+from torchere.alias import command
 from torchere.console import print_table
 from torchere.errors import ConfigurationError
 from torchere.registry import KINDS, StrategyRegistry
@@ -15,9 +17,14 @@ from torchere.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("torchere", description="Look at torchere's plugins, and check a set-up.")
+    parser = argparse.ArgumentParser("torchere", description="Run a Lightning program, list plugins, check a set-up.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser(
+        "run", usage="torchere run [-m] program [argument ...]", help="run a program that imports Lightning on torchere"
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module, as for python -m")
+    run.add_argument("program", help="a script. All that follows it is passed on")
     commands.add_parser("list", help="show every accelerator, strategy and precision, and whether it runs here")
     check = commands.add_parser(
         "check", help="prove that a set-up gives the reference answer; also under torchrun or srun"
@@ -25,12 +32,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in (*KINDS, "devices"):
         check.add_argument(f"--{name}", default="auto", help="as the Trainer's argument")
     check.add_argument("--tolerance", type=float, help="how far the weights may be off; by default, by the precision")
-    arguments = vars(parser.parse_args(argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"]:
+        return _run(run, words[1:])
+    arguments = vars(parser.parse_args(words))
     try:
         return _list() if arguments.pop("command") == "list" else _check(arguments.pop("tolerance"), arguments)
     except ConfigurationError as error:
         print(f"torchere: {error}", file=sys.stderr)
         return 2
+
+
+def _run(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    """The parser never sees the program's own arguments, which it might take for its own, or drop."""
+    own = 2 if words[:1] == ["-m"] else 1
+    chosen = parser.parse_args(words[:own])
+    if not chosen.is_module and not os.path.exists(chosen.program):
+        parser.error(f"there is no file {chosen.program!r}. For a module, put -m before it")
+    (command.run_module if chosen.is_module else command.run_script)(chosen.program, words[own:])
+    return 0
 
 
 def _list() -> int:

@@ -2,12 +2,15 @@
 
 import copy
 import inspect
+import io
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
+
+import torch
 
 from torchere import changed_arguments, configs
 from torchere.errors import CheckpointError, ConfigurationError
@@ -22,6 +25,8 @@ class HyperparametersMixin:
     _hparams_name: str | None = None
     """The one argument that held them all, if there was such a one."""
     _log_hyperparams = False
+    _pickles_hparams = False
+    """Whether checkpoints hold them as they are, objects too, beside the plain copy. ``as_lightning`` sets it."""
     _hparams_unset: dict[str, str]
     """If they came in one config: the text of its missing values and broken interpolations."""
     _hparams_timeless: dict[str, tuple[str, str]]
@@ -108,6 +113,20 @@ def storable(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return stored, left_out
 
 
+def never_stored(owner: HyperparametersMixin) -> list[str]:
+    """The names of the hyperparameters that a checkpoint does not hold in any form."""
+    left_out = storable(owner.hparams)[1]
+    return [name for name in left_out if not (owner._pickles_hparams and _can_be_pickled(owner.hparams[name]))]
+
+
+def _can_be_pickled(value: Any) -> bool:
+    try:
+        torch.save(value, io.BytesIO())
+    except Exception:  # Each kind of object fails in a way of its own.
+        return False
+    return True
+
+
 def identity_of(owner: HyperparametersMixin) -> dict[str, Any]:
     """What tells one trial from another: the stored values, and a name for each that is no plain data.
 
@@ -134,6 +153,11 @@ def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[st
     entries: dict[str, Any] = {"hyper_parameters": stored, "hparams_name": owner._hparams_name or "kwargs"}
     if left_out:
         entries["hparams_left_out"] = left_out
+    if owner._pickles_hparams:
+        lost = never_stored(owner)
+        kept = {name: value for name, value in owner.hparams.items() if name not in lost}
+        configs_as_plain = {name: stored[name] for name in stored if configs.is_config(kept[name])}
+        entries |= {"hyper_parameters": kept | configs_as_plain, "hparams_plain": stored}
     if "_hparams_were_namespace" in vars(owner):
         entries["hparams_container"] = "namespace"
     if "_hparams_unset" in vars(owner):
@@ -145,13 +169,14 @@ def construct(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, 
     """Call ``cls`` with the hyperparameters in ``checkpoint``, of which ``overrides`` replace some."""
     signature = inspect.signature(cls.__init__)
     whole = checkpoint.get(f"{prefix}hparams_name")
-    missing = [name for name in checkpoint.get(f"{prefix}hparams_left_out", ()) if name not in overrides]
+    stored = checkpoint.get(f"{prefix}hyper_parameters", {})
+    missing = [name for name in checkpoint.get(f"{prefix}hparams_left_out", ()) if name not in {*overrides, *stored}]
     if missing and whole not in overrides:
         raise CheckpointError(
-            f"The checkpoint's {cls.__name__} was built with {', '.join(missing)}, which could not be stored, and a "
-            "default would make another model. Pass the same to load_from_checkpoint, by keyword."
+            f"The checkpoint's {cls.__name__} was built with {', '.join(missing)}, which could not be stored as plain "
+            "data, and a default would make another model. Pass the same to load_from_checkpoint, by keyword. If the "
+            "file was written under `torchere run` and you trust it, pass weights_only=False."
         )
-    stored = checkpoint.get(f"{prefix}hyper_parameters", {})
     values = {name: from_plain(value) for name, value in stored.items() if name not in overrides}
     passed = {} if whole in overrides else storable(values)[0]
     if whole in signature.parameters and whole != "kwargs":

@@ -67,6 +67,15 @@ LOGGERS = dict.fromkeys(
     "Subclass torchere.loggers.Logger, and pass the metrics on in log_metrics.",
 )
 
+OTHER_CLASSES = {
+    "AdvancedProfiler": 'Use profiler="simple" or "pytorch", or run the script with python -m cProfile.',
+    **dict.fromkeys(("BitsandbytesPrecision", "TransformerEnginePrecision"), "Subclass PrecisionPlugin."),
+    **dict.fromkeys(("DeepSpeedStrategy", "ModelParallelStrategy"), 'Use strategy="fsdp" or "ddp_sharded".'),
+    "Fabric": "Use a Trainer, or run this program on Lightning.",
+    "LightningCLI": "Build the Trainer from argparse or Hydra.",
+    "Tuner": "Try a few learning rates or batch sizes in short runs, with max_steps.",
+}
+
 
 def refuse(what: str, instead: str) -> NoReturn:
     raise ConfigurationError(f"torchere does not support {what}. {instead}")

@@ -37,6 +37,20 @@ def test_model_checkpoint():
     assert calls == ["+s3_epoch0_step2", "+s1_epoch2_step6_v5", "-s3_epoch0_step2"] and len(files()) == 3
 
 
+def test_model_checkpoint_asks_for_the_values_and_ranks_through_lightnings_methods():
+    class Mine(ModelCheckpoint):
+        def _monitor_candidates(self, trainer):
+            return super()._monitor_candidates(trainer) | {"fold": torch.tensor(7)}
+
+        def _update_best_and_save(self, current, trainer, monitor_candidates):
+            super()._update_best_and_save(current, trainer, monitor_candidates)
+            bests.append((float(current), Path(self.best_model_path).stem))
+
+    bests = []
+    fit(Scored([3, 4, 1]), Mine(".", "{fold}-{epoch}", monitor="score"))
+    assert bests == [(3, "fold=7-epoch=0"), (1, "fold=7-epoch=2")]
+
+
 def test_early_stopping():
     class Late(EarlyStopping):
         def _run_early_stopping_check(self, trainer):

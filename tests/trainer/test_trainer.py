@@ -198,6 +198,17 @@ def test_estimated_stepping_batches():
     assert model.estimate == run.global_step == 6
 
 
+@pytest.mark.parametrize(("limit", "batches"), [(1.0, 6), (0.5, 3), (4, 4)])
+def test_the_number_of_batches_is_known_in_configure_optimizers(limit, batches):
+    class Model(Net):
+        def configure_optimizers(self):
+            self.batches = self.trainer.num_training_batches
+            return super().configure_optimizers()
+
+    (run := trainer(limit_train_batches=limit)).fit(model := Model(), loader())
+    assert model.batches == run.global_step == batches
+
+
 def test_a_second_fit_goes_on_counting():
     run = trainer()
     run.fit(model := Scalar(), numbers([1, 2]))

@@ -283,15 +283,8 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
             return
         self.current_score = torch.tensor(score, dtype=torch.float64)
         self._remove_surplus(trainer)
-        if not self.check_monitor_top_k(trainer, self.current_score):
-            return
-        outdated = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else ""
-        path = self._new_path(trainer, None, replacing=outdated, score=score)
-        self.best_k_models.pop(outdated, None)
-        self.best_k_models[path] = self.current_score
-        self.best_model_path = min(self.best_k_models, key=self._badness_of)
-        self.best_model_score = self.best_k_models[self.best_model_path]
-        self._write(trainer, path, outdated)
+        if self.check_monitor_top_k(trainer, self.current_score):
+            self._update_best_and_save(self.current_score, trainer, self._monitor_candidates(trainer))
 
     def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
         """Whether a checkpoint with this score is to be kept. All ranks must give the same answer."""
@@ -328,7 +321,23 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         if is_ours:
             self._remove_checkpoint(trainer, outdated)
 
-    # Subclasses that were written for Lightning override the next two under these names.
+    # Subclasses that were written for Lightning override the next four under these names.
+
+    def _monitor_candidates(self, trainer: Trainer) -> dict[str, Tensor]:
+        """The values that a file's name may hold."""
+        counters = {"epoch": torch.tensor(trainer.current_epoch), "step": torch.tensor(trainer.global_step)}
+        return trainer.callback_metrics | counters
+
+    def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        """``current`` is the score that the ranks have agreed on, and it is among the best."""
+        outdated = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else ""
+        agreed = {} if self.monitor in ("epoch", "step") else {str(self.monitor): current}
+        path = self._new_path(trainer, None, replacing=outdated, values=monitor_candidates | agreed)
+        self.best_k_models.pop(outdated, None)
+        self.best_k_models[path] = current
+        self.best_model_path = min(self.best_k_models, key=self._badness_of)
+        self.best_model_score = self.best_k_models[self.best_model_path]
+        self._write(trainer, path, outdated)
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         trainer.save_checkpoint(filepath, self.save_weights_only)
@@ -348,12 +357,11 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         parts = (prefix, name, None if ver is None else f"v{ver}")
         return os.path.join(self.dirpath or "", join.join(part for part in parts if part) + self.FILE_EXTENSION)
 
-    def _new_path(self, trainer: Trainer, template: str | None, replacing: str, score: float | None = None) -> str:
+    def _new_path(
+        self, trainer: Trainer, template: str | None, replacing: str, values: dict[str, Tensor] | None = None
+    ) -> str:
         """Rank 0's choice: a name that overwrites no file but the one that it replaces."""
-        counters = {"epoch": torch.tensor(trainer.current_epoch), "step": torch.tensor(trainer.global_step)}
-        values = trainer.callback_metrics | counters
-        if score is not None and self.monitor not in counters:
-            values[str(self.monitor)] = torch.tensor(score, dtype=torch.float64)
+        values = values or self._monitor_candidates(trainer)
         name: Callable[..., str] = self.format_checkpoint_name
         name = partial(name, values) if template is None else partial(name, values, template)
         path, version = os.fspath(name()), self.STARTING_VERSION

@@ -37,10 +37,7 @@ class ModelSummary(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         if not self.max_depth or not trainer.speaks:
             return
-        named = pl_module.named_modules()
-        parts = {
-            name: part for name, part in named if name and (self.max_depth < 0 or name.count(".") < self.max_depth)
-        }
+        parts = parts_of(pl_module, self.max_depth)
         if overrides(self, "summarize", ModelSummary):
             self._call_summarize(trainer, pl_module, parts)
             return
@@ -80,7 +77,7 @@ class ModelSummary(Callback):
             "Params": [_counts(part)[0] for part in parts.values()],
             "Mode": ["train" if part.training else "eval" for part in parts.values()],
         } | ({"Out sizes": [shapes.get(part, "") for part in parts.values()]} if shapes else {})
-        known, modes = _known_parameters(module), [part.training for part in module.modules() if part is not module]
+        known, modes = known_parameters(module), [part.training for part in module.modules() if part is not module]
         self.summarize(
             list(columns.items()),
             sum(parameter.numel() for parameter in known),
@@ -89,6 +86,10 @@ class ModelSummary(Callback):
             {"train": modes.count(True), "eval": modes.count(False)},
             total_flops=counter.get_total_flops(),
         )
+
+
+def parts_of(module: nn.Module, max_depth: int) -> dict[str, nn.Module]:
+    return {name: part for name, part in module.named_modules() if name and not 0 <= max_depth <= name.count(".")}
 
 
 def _output_shapes(trainer: Trainer, module: Module, parts: Iterable[nn.Module]) -> dict[nn.Module, str]:
@@ -120,7 +121,7 @@ def _restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
             part.train(is_training)
 
 
-def _known_parameters(module: nn.Module) -> list[nn.Parameter]:
+def known_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
 
 

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 from torchere.callbacks.base import Callback
 from torchere.errors import warn
 from torchere.hooks import overrides
-from torchere.internals.lightning_callbacks import UNCALLED_METHODS
+from torchere.internals.lightning_overrides import UNCALLED_METHODS
 
 if TYPE_CHECKING:
     from torchere.trainer import Trainer
 
 
-def warn_of_uncalled_methods(callback: Callback, built_in: type[Callback]) -> None:
-    """``built_in`` is the class of torchere's that the callback's derives from."""
-    names, instead = UNCALLED_METHODS[built_in.__name__]
-    if found := [name for name in names if hasattr(type(callback), name)]:
+def warn_of_uncalled_methods(instance: object, base: str) -> None:
+    """``base`` is Lightning's name for the class of torchere's that the instance's derives from."""
+    names, instead = UNCALLED_METHODS.get(base, ("", ""))
+    if found := [name for name in names.split() if hasattr(type(instance), name)]:
         warn(
-            f"{type(callback).__name__} defines {' and '.join(found)}, which Lightning's {built_in.__name__} would "
-            f"call, and torchere's does not. {instead}"
+            f"{type(instance).__name__} defines {' and '.join(found)}, which Lightning's {base} would call, and "
+            f"torchere's does not. {instead}"
         )
 
 

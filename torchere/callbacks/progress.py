@@ -34,6 +34,7 @@ class ProgressBar(Callback):
     """
 
     monitors_metrics = True  # So that an epoch's line shows what the module logs at its end.
+    is_enabled = True
     refresh_interval: float = checked(check.real_number, least=0)
     log_interval: float = checked(check.real_number, least=0)
 
@@ -45,7 +46,6 @@ class ProgressBar(Callback):
     def __init__(self, refresh_interval: float = 0.2, log_interval: float = 30.0) -> None:
         self.refresh_interval = refresh_interval
         self.log_interval = log_interval
-        self.is_enabled = True
         self._tasks: list[_Task] = []
         self._console: Any = None
         self._live: Any = None

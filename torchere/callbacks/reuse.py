@@ -17,13 +17,14 @@ from torchere.callbacks.base import Callback
 from torchere.callbacks.early_stopping import EarlyStopping
 from torchere.callbacks.learning_rate import LearningRateMonitor
 from torchere.callbacks.model_checkpoint import ModelCheckpoint
+from torchere.callbacks.model_summary import ModelSummary
 from torchere.callbacks.overrides import warn_of_uncalled_methods
 from torchere.callbacks.progress import TQDMProgressBar
 from torchere.callbacks.timer import Timer
 from torchere.callbacks.weight_averaging import WeightAveraging
 from torchere.errors import warn
 from torchere.hooks import overrides
-from torchere.loggers import Logger
+from torchere.loggers import Logger, TensorBoardLogger
 from torchere.loggers.versioned import VersionedLogger
 from torchere.module import Module
 from torchere.plugins.io.base import Location
@@ -34,7 +35,10 @@ if TYPE_CHECKING:
 _WATCHED = "watched_callback_states"
 """Kept on the Trainer until training starts, so that it reaches spawned ranks."""
 _WITH_STATE = (EarlyStopping, ModelCheckpoint, Timer)
-_WITH_UNCALLED_METHODS = (EarlyStopping, LearningRateMonitor, ModelCheckpoint, TQDMProgressBar, WeightAveraging)
+_WITH_UNCALLED_METHODS = (
+    *(EarlyStopping, LearningRateMonitor, ModelCheckpoint, ModelSummary, TQDMProgressBar, Timer, WeightAveraging),
+    TensorBoardLogger,
+)
 
 
 class _Use:
@@ -129,7 +133,7 @@ def _take_on(trainer: Trainer, part: Callback | Logger, use: _Use) -> bool:
         weakref.finalize(part, _histories.pop, id(part), None)
         for built_in in _WITH_UNCALLED_METHODS if trainer.is_global_zero else ():
             if isinstance(part, built_in):
-                warn_of_uncalled_methods(part, built_in)
+                warn_of_uncalled_methods(part, built_in.__name__)
     earlier = history.use
     if earlier.is_running and earlier is not use:
         _warn_if_shared(trainer, part, use)

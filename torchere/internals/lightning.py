@@ -1,7 +1,12 @@
-"""The private keys in the checkpoints that Lightning writes."""
+"""The private keys in the checkpoints that Lightning writes, and the private attributes of its Trainer."""
 
 from collections.abc import Mapping
 from typing import Any
+
+ACCELERATOR_CONNECTOR = "_accelerator_connector"
+CHECKPOINT_CONNECTOR = "_checkpoint_connector"
+DATA_SOURCE = "_data_source"
+"""Of each loop."""
 
 
 def batches_that_stepped(fit_loop: Mapping[str, Any]) -> int:

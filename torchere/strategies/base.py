@@ -18,6 +18,7 @@ from torchere.internals import tensors
 from torchere.internals.optimizers import step_quickly
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO, TorchCheckpointIO, mapped, shards
+from torchere.plugins.io.base import load_through
 from torchere.registry import Registry
 
 T = TypeVar("T")
@@ -379,7 +380,7 @@ class TrainingTypePlugin(ABC):
             self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
 
     def load_checkpoint(self, path: str, weights_only: bool | None = None) -> dict[str, Any]:
-        return shards.read(self.checkpoint_io.load_checkpoint(path, weights_only), path)
+        return shards.read(load_through(self.checkpoint_io, path, weights_only), path)
 
     def remove_checkpoint(self, path: str) -> None:
         if self.is_global_zero:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torchere import argument_checks, profilers
 from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
 from torchere.callbacks.model_checkpoint import DefaultCheckpoint
+from torchere.callbacks.overrides import warn_of_uncalled_methods
 from torchere.configs import to_builtin
 from torchere.errors import ConfigurationError, warn
 from torchere.hooks import overrides
@@ -138,6 +139,9 @@ def check_call(trainer: Trainer, call: Call) -> None:
         )
     for owner in (module, *trainer.callbacks):
         refuse_hooks(owner)
+    subclassed = {"Trainer": trainer, "LightningModule": module, "Strategy": trainer.strategy}
+    for base, instance in (subclassed | {"Precision": trainer.precision_plugin}).items():
+        warn_of_uncalled_methods(instance, base)
     if call.compiler:
         check_compile(trainer.strategy)
     if stage == TRAIN:

@@ -266,8 +266,21 @@ class TrainerProperties:
         return self._loaders(PREDICT)
 
     @property
-    def num_training_batches(self) -> float:
-        return next(iter(self._rounds(TRAIN)), math.inf)
+    def num_training_batches(self: Trainer) -> float:  # type: ignore[misc]
+        if rounds := self._rounds(TRAIN):
+            return rounds[0]
+        may_look = self._run and (self._run.is_configuring_optimizers or self.train_dataloader is not None)
+        estimate = self._estimate_rounds() if may_look else None
+        return math.inf if estimate is None else estimate
+
+    def _estimate_rounds(self: Trainer) -> float | None:  # type: ignore[misc]
+        """Those of a training epoch, before the ranks have opened the loader together."""
+        from torchere.data.distributed_loader import estimate_rounds
+
+        self.run.has_sized_a_schedule |= self.run.is_configuring_optimizers
+        for loader, settings in self.run.call.sources.open(TRAIN, self):
+            return estimate_rounds(loader, settings, self.strategy.data_parallel_size)
+        return None
 
     @property
     def validates_at_epoch_end(self) -> bool:
@@ -294,15 +307,7 @@ class TrainerProperties:
     @property
     def estimated_stepping_batches(self: Trainer) -> float:  # type: ignore[misc]
         """How many updates ``fit`` will make, for a scheduler that needs to know."""
-        from torchere.data.distributed_loader import estimate_rounds
-
-        self.run.has_sized_a_schedule |= self.run.is_configuring_optimizers
-        rounds: float | None = None
-        if self.run.loaders[TRAIN]:
-            rounds = self.run.loaders.train.full_length
-        else:
-            for loader, settings in self.run.call.sources.open(TRAIN, self):
-                rounds = estimate_rounds(loader, settings, self.strategy.data_parallel_size)
+        rounds = self.run.loaders.train.full_length if self.run.loaders[TRAIN] else self._estimate_rounds()
         by_steps = self.max_steps if self.max_steps >= 0 else math.inf
         if rounds is None or self.max_epochs is None or self.max_epochs < 0:
             return by_steps

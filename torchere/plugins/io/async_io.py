@@ -8,7 +8,7 @@ import torch
 
 from torchere import argument_checks as check
 from torchere.batches.nesting import tensors_in
-from torchere.plugins.io.base import CheckpointIO, Location
+from torchere.plugins.io.base import CheckpointIO, Location, load_through
 from torchere.plugins.io.torch_io import TorchCheckpointIO
 
 
@@ -34,7 +34,7 @@ class AsyncCheckpointIO(CheckpointIO):
 
     def load_checkpoint(self, path: Location, weights_only: bool | None = None) -> dict[str, Any]:
         self.teardown()
-        return self.checkpoint_io.load_checkpoint(path, weights_only)
+        return load_through(self.checkpoint_io, path, weights_only)
 
     def remove_checkpoint(self, path: Location) -> None:
         if self._thread is None:

@@ -1,5 +1,6 @@
 """What checkpoint storage does."""
 
+import inspect
 from abc import ABC, abstractmethod
 from os import PathLike
 from typing import Any
@@ -25,3 +26,11 @@ class CheckpointIO(ABC):
 
     def teardown(self) -> None:
         """Finish whatever is still being written. The plugin may be used again afterwards."""
+
+
+def load_through(plugin: CheckpointIO, path: Location, weights_only: bool | None) -> dict[str, Any]:
+    """A plugin that was written for Lightning has ``map_location`` where torchere's have ``weights_only``."""
+    parameters = inspect.signature(plugin.load_checkpoint).parameters
+    if "weights_only" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return plugin.load_checkpoint(path, weights_only=weights_only)
+    return plugin.load_checkpoint(path) if "map_location" in parameters else plugin.load_checkpoint(path, weights_only)

@@ -7,13 +7,14 @@ import posixpath
 import uuid
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
 
 from torchere.errors import CheckpointError
 from torchere.plugins.io import mapped
 from torchere.plugins.io.base import CheckpointIO, Location
+from torchere.plugins.io.pickled_hyperparameters import load_without_objects
 
 _UNFINISHED = ".ckpt.partial"
 _ABANDONED_AFTER = timedelta(hours=1)
@@ -64,30 +65,39 @@ class TorchCheckpointIO(CheckpointIO):
     def load_checkpoint(self, path: Location, weights_only: bool | None = None) -> dict[str, Any]:
         from fsspec.implementations.local import LocalFileSystem
 
+        if isinstance(path, io.IOBase):  # An open file, as load_from_checkpoint may be given.
+            return read_checkpoint(cast(IO[bytes], path), weights_only, "the open file")
         system, source = file_system(path)
         if not system.isfile(source):
             raise FileNotFoundError(f"There is no checkpoint file at {path}.")
         if isinstance(system, LocalFileSystem) and (in_file := mapped.try_to_map(source, weights_only is not False)):
             return in_file
-        try:
-            with system.open(source, "rb") as file:
-                checkpoint: dict[str, Any] = torch.load(file, "cpu", weights_only=weights_only is not False)
-        except Exception as error:
-            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-                raise CheckpointError(
-                    f"The checkpoint {path} holds Python objects, and loading them can run code. "
-                    "If you trust the file, pass weights_only=False."
-                ) from error
-            raise CheckpointError(
-                f"Could not read {path} ({type(error).__name__}). It is cut short, damaged or no checkpoint: "
-                "copy it again, or use an earlier one."
-            ) from error
-        return checkpoint
+        with system.open(source, "rb") as file:
+            return read_checkpoint(file, weights_only, path)
 
     def remove_checkpoint(self, path: Location) -> None:
         system, target = file_system(path)
         with suppress(FileNotFoundError):
             system.rm_file(target)
+
+
+def read_checkpoint(file: IO[bytes], weights_only: bool | None, name: object) -> dict[str, Any]:
+    """From an open file, which errors call ``name``."""
+    try:
+        checkpoint: dict[str, Any] = torch.load(file, "cpu", weights_only=weights_only is not False)
+    except Exception as error:
+        if not isinstance(error, pickle.UnpicklingError) or "GLOBAL" not in str(error):
+            raise CheckpointError(
+                f"Could not read {name} ({type(error).__name__}). It is cut short, damaged or no checkpoint: "
+                "copy it again, or use an earlier one."
+            ) from error
+        if (plain := load_without_objects(file)) is not None:
+            return plain
+        raise CheckpointError(
+            f"The checkpoint {name} holds Python objects, and loading them can run code. "
+            "If you trust the file, pass weights_only=False."
+        ) from error
+    return checkpoint
 
 
 def _remove_abandoned(system: Any, just_written: str) -> None:

@@ -20,6 +20,7 @@ from torchere.distributed.agreement import agree_and_compare
 from torchere.errors import ConfigurationError, RankError
 from torchere.internals.modules import convert_tensors
 from torchere.plugins.io import mapped, shards
+from torchere.plugins.io.base import load_through
 from torchere.plugins.io.tied_weights import converted_state
 from torchere.registry import Registry
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step
@@ -282,7 +283,7 @@ class FSDPStrategy(DistributedStrategy):
         def allocate(like: Tensor) -> Tensor:
             return empty(like.shape, dtype=like.dtype, device_mesh=self._mesh, placements=[Shard(0)])
 
-        return shards.read(self.checkpoint_io.load_checkpoint(path, weights_only), path, allocate)
+        return shards.read(load_through(self.checkpoint_io, path, weights_only), path, allocate)
 
     def teardown(self) -> None:
         """The module stays sharded. Its shares wait on the host for the next run or call."""

@@ -124,7 +124,7 @@ def _differences(checkpoint: dict[str, Any], prefix: str, owner: Hyperparameters
     """A value fits if the saved run began with it, or had come to it."""
     # The first has checksums for the large values, as a saved identity may. The second has the values themselves.
     own, in_full = identity_of(owner), storable(owner.hparams)[0]
-    stored = dict(checkpoint.get(f"{prefix}hyper_parameters", {}))
+    stored = dict(checkpoint.get(f"{prefix}hparams_plain", checkpoint.get(f"{prefix}hyper_parameters", {})))
     left_out = checkpoint.get(f"{prefix}hparams_left_out", ())
     at_start = _saved(checkpoint).get(prefix, {name: own.get(name) for name in left_out} | stored)
     at_save = at_start | stored

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torchere import changed_arguments
 from torchere.configs import to_builtin
 from torchere.errors import warn
-from torchere.hyperparameters import HyperparametersMixin, storable
+from torchere.hyperparameters import HyperparametersMixin, never_stored, storable
 from torchere.large_values import LARGE, size_of
 from torchere.loggers import Logger
 
@@ -21,7 +21,7 @@ def log_hyperparameters(owners: Sequence[HyperparametersMixin], loggers: Sequenc
 def warn_of_left_out(owners: Sequence[HyperparametersMixin]) -> None:
     for owner in owners:
         changed_arguments.warn_if_changed_for_another(owner)
-        if left_out := storable(owner.hparams)[1]:
+        if left_out := never_stored(owner):
             warn(
                 f"Checkpoints will leave out these hyperparameters of {type(owner).__name__}, which are not plain "
                 f"data: {', '.join(left_out)}. Pass them to load_from_checkpoint. To silence this, call "
