@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
+
 from torchere.checkpoint_format import check_format
 from torchere.hooks import DataHooks
 from torchere.hyperparameters import HyperparametersMixin, construct
@@ -34,6 +36,8 @@ class DataModule(DataHooks, HyperparametersMixin):
         cls: type[D], checkpoint_path: Location, weights_only: bool | None = None, **kwargs: Any
     ) -> D:
         """Build it from a checkpoint's hyperparameters and state. ``kwargs`` replace or add to the former."""
+        if kwargs.get("map_location", "") in (None, "cpu", torch.device("cpu")):  # Lightning's argument.
+            del kwargs["map_location"]
         checkpoint = mapped.load_lazily(lambda: TorchCheckpointIO().load_checkpoint(checkpoint_path, weights_only))
         check_format(checkpoint, checkpoint_path)
         datamodule = construct(cls, checkpoint, kwargs, prefix="datamodule_")

@@ -156,8 +156,9 @@ def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[st
     if owner._pickles_hparams:
         lost = never_stored(owner)
         kept = {name: value for name, value in owner.hparams.items() if name not in lost}
-        configs_as_plain = {name: stored[name] for name in stored if configs.is_config(kept[name])}
-        entries |= {"hyper_parameters": kept | configs_as_plain, "hparams_plain": stored}
+        # Saving would turn a config into a dict. Its plain copy comes back as a config.
+        with_configs = {name: stored[name] for name in stored if configs.to_builtin(kept[name]) is not kept[name]}
+        entries |= {"hyper_parameters": kept | with_configs, "hparams_plain": stored}
     if "_hparams_were_namespace" in vars(owner):
         entries["hparams_container"] = "namespace"
     if "_hparams_unset" in vars(owner):

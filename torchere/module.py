@@ -277,7 +277,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     def load_from_checkpoint(
         cls: type[M],
         checkpoint_path: Location,
-        map_location: torch.device | str | None = None,
+        map_location: torch.device | str | Callable[[Any, str], Any] | None = None,
         hparams_file: None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
@@ -297,6 +297,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         mapped.call_hook(module.on_load_checkpoint, checkpoint)
         load = partial(module.load_state_dict, strict=module.strict_loading if strict is None else strict)
         load_weights(module, mapped.borrow(checkpoint, "state_dict"), load, checkpoint_path)
+        if callable(map_location):  # As for torch.load: it is given a storage, and returns one on its device, or None.
+            map_location = getattr(map_location(torch.UntypedStorage(), "cpu"), "device", None)
         return module if map_location is None else module.to(map_location)
 
     def __getstate__(self) -> dict[str, Any]:

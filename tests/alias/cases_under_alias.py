@@ -129,6 +129,8 @@ def test_a_progress_bar_of_ones_own_is_the_only_one(capsys):
 
     trainer(callbacks=Dots(), enable_progress_bar=True, quiet=False).fit(Net(), loader())
     assert capsys.readouterr().out == "......\n"
+    built_in = trainer(enable_progress_bar=True).progress_bar_callback
+    assert isinstance(built_in, ProgressBar) and not isinstance(built_in, Dots)
 
 
 def test_a_storage_plugin_with_lightnings_signature():
@@ -221,3 +223,10 @@ def test_what_cannot_be_pickled_is_left_out_with_a_warning():
         (run := trainer()).fit(WithObjects(**objects() | {"extras": lambda: 1}), loader())
     run.save_checkpoint("saved.ckpt")
     assert WithObjects.load_from_checkpoint("saved.ckpt", weights_only=False, extras=1).hparams.head.in_features == 2
+
+
+def test_a_config_within_a_hyperparameter_comes_back_as_one():
+    extras = {"config": pytest.importorskip("omegaconf").OmegaConf.create({"depth": 4})}
+    (run := trainer()).fit(WithObjects(**objects() | {"extras": extras}), loader())
+    run.save_checkpoint("saved.ckpt")
+    assert WithObjects.load_from_checkpoint("saved.ckpt", weights_only=False).hparams.extras["config"].depth == 4

@@ -30,9 +30,7 @@ def test_the_private_methods_that_torchere_calls_under_lightnings_names():
         assert {"_run_early_stopping_check", "_evaluate_stopping_criteria"} <= {*dir(framework.callbacks.EarlyStopping)}
         assert "_get_next_version" in dir(framework.loggers.CSVLogger)
     assert hasattr(theirs.callbacks.ModelSummary, "_summary")
-    assert hasattr(
-        theirs.callbacks.Timer, "_check_time_remaining"
-    )
+    assert hasattr(theirs.callbacks.Timer, "_check_time_remaining")
     assert hasattr(theirs.loggers.TensorBoardLogger, "_sanitize_params")
 
 

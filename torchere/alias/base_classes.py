@@ -1,5 +1,6 @@
 """Classes that libraries subclass, where Lightning's differ from torchere's of the same name."""
 
+from abc import ABCMeta
 from typing import Any
 
 from torchere import callbacks, plugins
@@ -13,7 +14,17 @@ class PossibleUserWarning(UserWarning):
     """Programs name this category in their filters."""
 
 
-class ProgressBar(callbacks.ProgressBar):
+class _CountsAllBars(ABCMeta):
+    """In Lightning every bar derives from ``ProgressBar``, and libraries look for a Trainer's bar by that.
+
+    It is an ``ABCMeta`` so that a user's bar can derive from ``ABC`` too.
+    """
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return issubclass(type(instance), callbacks.ProgressBar if cls is ProgressBar else cls)
+
+
+class ProgressBar(callbacks.ProgressBar, metaclass=_CountsAllBars):
     """Draws nothing, since a subclass brings its own bar."""
 
     trainer: Trainer

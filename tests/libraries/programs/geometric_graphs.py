@@ -2,7 +2,7 @@
 
 import json
 
-import pytorch_lightning as pl
+import lightning.pytorch as pl
 import torch
 from torch_geometric.data import Data
 from torch_geometric.data.lightning import LightningDataset

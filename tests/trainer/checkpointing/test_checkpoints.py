@@ -297,3 +297,12 @@ def test_checkpoints_that_cannot_be_used_are_explained_and_nothing_changes():
         assert_same_weights(model, Net())
     with pytest.raises(FileNotFoundError, match=r"no checkpoint file at missing\.ckpt"):
         trainer().fit(Net(), loader(), ckpt_path="missing.ckpt")
+
+
+def test_lightnings_forms_of_map_location():
+    (run := trainer()).fit(model := Net(), loader())
+    run.save_checkpoint("saved.ckpt")
+    assert_same_weights(Net.load_from_checkpoint("saved.ckpt", map_location=lambda storage, _: storage), model)
+    elsewhere = Net.load_from_checkpoint("saved.ckpt", map_location=lambda *_: torch.UntypedStorage(device="meta"))
+    assert elsewhere.device.type == "meta"
+    assert type(pl.DataModule.load_from_checkpoint("saved.ckpt", map_location="cpu")) is pl.DataModule
