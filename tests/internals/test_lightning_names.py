@@ -34,6 +34,7 @@ def test_the_private_methods_that_torchere_calls_under_lightnings_names():
     assert hasattr(theirs.loggers.TensorBoardLogger, "_sanitize_params")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Lightning gives hints about the machine.
 def test_the_inner_parts_of_lightnings_trainer():
     trainer = pytest.importorskip("lightning.pytorch").Trainer(accelerator="cpu", logger=False)
     assert getattr(trainer, lightning.ACCELERATOR_CONNECTOR) is trainer._accelerator_connector
