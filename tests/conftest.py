@@ -3,6 +3,7 @@ import shutil
 import signal
 import sys
 from collections import Counter
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -62,6 +63,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the simulated GPU")
     if item.get_closest_marker("real_gpu") and simulated_gpu.is_active():
         pytest.skip("the simulated GPU cannot show this")
+    if item.get_closest_marker("lightning_trainer") and find_spec("torch_xla"):
+        pytest.skip("with torch_xla installed, Lightning asks a cloud for its TPUs")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,11 +12,9 @@ import torchere
 from lightning_programs import PLAIN, PROGRAMS, averaged, regressor
 from reference import assert_same_weights, fp16, loader
 
-if find_spec("torch_xla"):
-    pytest.skip("with torch_xla installed, Lightning asks a cloud for its TPUs", allow_module_level=True)
 lightning = pytest.importorskip("lightning.pytorch")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-pytestmark = pytest.mark.filterwarnings("ignore")  # Lightning has much advice.
+pytestmark = [pytest.mark.lightning_trainer, pytest.mark.filterwarnings("ignore")]  # Lightning has much advice.
 
 
 def watcher(pl):

@@ -1,7 +1,5 @@
 """The private names of Lightning's that torchere serves or warns of are really Lightning's."""
 
-from importlib.util import find_spec
-
 import pytest
 
 import torchere as pl
@@ -36,7 +34,7 @@ def test_the_private_methods_that_torchere_calls_under_lightnings_names():
     assert hasattr(theirs.loggers.TensorBoardLogger, "_sanitize_params")
 
 
-@pytest.mark.skipif(bool(find_spec("torch_xla")), reason="with torch_xla installed, Lightning asks a cloud for TPUs")
+@pytest.mark.lightning_trainer
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Lightning gives hints about the machine.
 def test_the_inner_parts_of_lightnings_trainer():
     trainer = pytest.importorskip("lightning.pytorch").Trainer(accelerator="cpu", logger=False)

@@ -651,7 +651,7 @@ def test_undoing_apexs_patches():
     assert was_patched and torch.mm is original
 
 
-@pytest.mark.skipif(bool(find_spec("torch_xla")), reason="with torch_xla installed, Lightning asks a cloud for TPUs")
+@pytest.mark.lightning_trainer
 @pytest.mark.filterwarnings("ignore")  # Lightning's advice on the machine and the loader.
 @relies_on("Lightning", "the key _batches_that_stepped")
 def test_the_count_of_updates_in_lightnings_checkpoint():
