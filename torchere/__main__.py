@@ -2,7 +2,7 @@
 
 import sys
 
-from torchere.cli import main
+from torchere.command import main
 
 if __name__ == "__main__":
     sys.exit(main())
