@@ -60,6 +60,13 @@ class Logger(ABC):
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None: ...
 
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that lets a resumed fit go on with the same logs. Called on rank 0 for each checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on every rank when a fit resumes, after ``open`` and before the hyperparameters are logged."""
+
     def save(self) -> None:
         """Write what is buffered. Called after each ``log_metrics``, and before each checkpoint."""
 
