@@ -83,6 +83,11 @@ class AveragedCopy:
         self._layout, self._parameters_seen = layout, list(self.live.parameters())
 
 
+def copy_of(module: nn.Module) -> nn.Module:
+    """Like ``deepcopy``, also for a module that holds things which that refuses."""
+    return copy.deepcopy(module, _stand_ins(module))
+
+
 def _stand_ins(module: nn.Module) -> dict[int, Any]:
     """For what ``deepcopy`` may refuse: lazy buffers, tensors with a graph, and objects such as open files."""
     attributes = [value for part in module.modules() for value in vars(part).values()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -37,10 +38,28 @@ class LearningRateMonitor(Callback):
 
     def _start_afresh(self) -> None:
         self.lrs: dict[str, list[float]] = defaultdict(list)
+        self.last_momentum_values: dict[str, float | None] = {}
+        self.last_weight_decay_values: dict[str, float | None] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         if not trainer.loggers and not trainer.fast_dev_run:
             raise ConfigurationError("LearningRateMonitor has no logger to write to. Drop it, or drop logger=False.")
+        groups = {name: group for name, group, _ in _groups(trainer)}
+        for name in groups:
+            self._history(name)
+            self.last_momentum_values.setdefault(f"{name}-momentum", None)
+            self.last_weight_decay_values.setdefault(f"{name}-weight_decay", None)
+        lacking = [name for name, group in groups.items() if not group.keys() & {"momentum", "betas"}]
+        if self.log_momentum and lacking and trainer.is_global_zero:
+            message = f"The optimizer of {lacking[0]} has no momentum, so log_momentum=True logs 0 for it."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _history(self, name: str) -> list[float]:
+        """A lone group is renamed when a second one is added, and takes its rates along."""
+        alone = name.removesuffix("/pg1")
+        if name not in self.lrs and alone in self.lrs:
+            self.lrs[name] = self.lrs.pop(alone)
+        return self.lrs.setdefault(name, [])
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
         self._log(trainer, "epoch")
@@ -52,23 +71,31 @@ class LearningRateMonitor(Callback):
 
     def _log(self, trainer: Trainer, moment: str) -> None:
         values: dict[str, float] = {}
-        for name, optimizer, interval in _optimizers(trainer):
+        for name, group, interval in _groups(trainer):
             if (self.logging_interval or interval or moment) == moment:
-                for label, group in _labelled(optimizer.param_groups):
-                    if group.get("lr") is not None:  # Some optimizers find their own.
-                        values |= self._settings(group, f"{name}/{label}" if label else name)
+                values |= self._settings(group, name)
         trainer.metrics.for_callbacks.update(values)
         if values and trainer.is_global_zero:
             write_metrics(trainer.loggers, values, trainer.progress.updates)
 
     def _settings(self, group: dict[str, Any], name: str) -> dict[str, float]:
         values = {name: float(group["lr"])}
-        self.lrs[name].append(values[name])
+        self._history(name).append(values[name])
         if self.log_momentum:
-            values[f"{name}-momentum"] = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
+            momentum = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
+            values[f"{name}-momentum"] = self.last_momentum_values[f"{name}-momentum"] = momentum
         if self.log_weight_decay:
-            values[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
+            decay = float(group.get("weight_decay", 0))
+            values[f"{name}-weight_decay"] = self.last_weight_decay_values[f"{name}-weight_decay"] = decay
         return values
+
+
+def _groups(trainer: Trainer) -> Iterator[tuple[str, dict[str, Any], str | None]]:
+    """Each parameter group, with its name in the logs and its scheduler's interval."""
+    for name, optimizer, interval in _optimizers(trainer):
+        for label, group in _labelled(optimizer.param_groups):
+            if group.get("lr") is not None:  # Some optimizers find their own.
+                yield f"{name}/{label}" if label else name, group, interval
 
 
 def _labelled(groups: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:

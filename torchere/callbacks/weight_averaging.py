@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
@@ -51,6 +51,11 @@ class WeightAveraging(ActsAfterRounds):
         self._is_swapped = self._is_training = False
         self._seen_step = 0
         self._resumed_at_step: int | None = None
+
+    @property
+    def _average_model(self) -> AveragedModel | None:
+        """Programs written for Lightning read the average here."""
+        return self._average.model if self._average else None
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Asked after each update with its index, and after each epoch with that one's."""

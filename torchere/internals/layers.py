@@ -1,0 +1,18 @@
+"""The private parts of batch normalisation and of ``torch.nn.utils.prune``."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.prune import BasePruningMethod
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """These layers have no public base class, and other libraries derive theirs from the private one."""
+    return isinstance(module, _BatchNorm)
+
+
+def pruning_hooks(layer: nn.Module) -> dict[str, Any]:
+    """By the name of each pruned tensor of this one layer. ``prune.is_pruned`` does not say which they are."""
+    hooks = layer._forward_pre_hooks.values()
+    return {hook._tensor_name: hook for hook in hooks if isinstance(hook, BasePruningMethod)}
