@@ -1,0 +1,131 @@
+"""Where a config needs other arguments of a built-in class than jsonargparse reads from its signature."""
+
+import inspect
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from torch.nn.parallel import DistributedDataParallel
+
+from torchere.cli.class_paths import built_in_classes
+from torchere.cli.requirement import ArgumentParser
+from torchere.plugins import CheckpointIO, PrecisionPlugin
+from torchere.plugins.environments import ClusterEnvironment
+from torchere.trainer import Trainer
+
+_Plugin = PrecisionPlugin | ClusterEnvironment | CheckpointIO
+_Batches = int | float | None  # As a float, 1 batch would become 1.0, which is all of them.
+
+_TYPES: dict[str, dict[str, Any]] = {
+    "Trainer": {
+        **{f"limit_{stage}_batches": _Batches for stage in ("train", "val", "test", "predict")},
+        "overfit_batches": int | float,
+        "val_check_interval": int | float | str | timedelta | dict[str, int] | None,
+        "max_time": str | timedelta | dict[str, int | float] | None,
+        "plugins": _Plugin | list[_Plugin] | None,
+        "model_registry": str | None,
+    },
+    "ModelCheckpoint": {"save_last": bool | Literal["link"] | None},
+    "PyTorchProfiler": {"sort_by_key": str | None},
+    "FSDPStrategy": {"cpu_offload": bool | None},
+}
+
+
+class Extra(NamedTuple):
+    """An argument that Lightning writes into every config. At its default, it is not passed to the class."""
+
+    default: Any = None
+    type: Any = Any
+
+
+def _extras(unset: str = "", texts: str = "", **defaults: Any) -> dict[str, Extra]:
+    return (
+        dict.fromkeys(unset.split(), Extra())
+        | dict.fromkeys(texts.split(), Extra(None, str | None))
+        | {name: Extra(value, Any if value is None else type(value) | None) for name, value in defaults.items()}
+    )
+
+
+_OF_TORCHS_DDP = {
+    name: parameter.default
+    for name, parameter in inspect.signature(DistributedDataParallel).parameters.items()
+    if name not in ("module", "device_ids")
+}
+
+_RICH_THEME = {
+    **dict.fromkeys(("description", "batch_progress"), ""),
+    **dict.fromkeys(("progress_bar", "progress_bar_finished", "progress_bar_pulse"), "#6206E0"),
+    "time": "dim",
+    "processing_speed": "dim underline",
+    "metrics": "italic",
+    "metrics_text_delimiter": " ",
+    "metrics_format": ".3f",
+}
+
+_EXTRAS: dict[str, dict[str, Extra]] = {
+    "TQDMProgressBar": _extras(process_position=0, leave=False),
+    "RichProgressBar": _extras("console_kwargs", leave=False, theme=_RICH_THEME),
+    "WeightAveraging": _extras("avg_fn multi_avg_fn"),
+    "TensorBoardLogger": _extras("purge_step", comment="", max_queue=10, flush_secs=120, filename_suffix=""),
+    "WandbLogger": _extras(
+        """tags config config_exclude_keys config_include_keys allow_val_change force reinit resume save_code
+        tensorboard sync_tensorboard monitor_gym settings""",
+        texts="entity notes group job_type mode resume_from fork_from",
+    ),
+    "PyTorchProfiler": _extras(
+        "sort_by_key table_kwargs",
+        group_by_input_shapes=False,
+        emit_nvtx=False,
+        record_module_names=True,
+        record_shapes=False,
+    ),
+    "Strategy": _extras("accelerator precision_plugin"),
+    "DDPStrategy": _extras("model_averaging_period", **_OF_TORCHS_DDP),
+    "FSDPStrategy": _extras(
+        "cpu_offload mixed_precision activation_checkpointing device_mesh", sharding_strategy="FULL_SHARD"
+    ),
+    "XLAStrategy": _extras(debug=False, sync_module_states=True),
+}
+
+
+def _built_in_bases(cls: type) -> dict[str, type]:
+    known = built_in_classes() | {"Trainer": Trainer}
+    return {name: base for name, base in known.items() if base in getattr(cls, "__mro__", ())}
+
+
+@cache
+def argument_names(cls: type) -> frozenset[str]:
+    """Those that jsonargparse finds, which follows ``**kwargs`` to where they are passed."""
+    return frozenset(ArgumentParser().add_class_arguments(cls, fail_untyped=False))
+
+
+def _declarer(cls: type, argument: str) -> type | None:
+    for base in cls.__mro__:
+        constructors = (getattr(base, method) for method in ("__new__", "__init__") if method in vars(base))
+        if any(argument in inspect.signature(constructor).parameters for constructor in constructors):
+            return base
+    return None
+
+
+def retyped_parameters(cls: type) -> list[inspect.Parameter]:
+    """A subclass that declares one of these arguments anew keeps its own type."""
+    return [
+        inspect.signature(base).parameters[argument].replace(annotation=kind, kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, base in _built_in_bases(cls).items()
+        for argument, kind in _TYPES.get(name, {}).items()
+        if _declarer(cls, argument) is base and (cls is base or argument in argument_names(cls))
+    ]
+
+
+def function_with(parameters: list[inspect.Parameter]) -> Callable[..., None]:
+    """Something from which jsonargparse reads these parameters."""
+
+    def function() -> None: ...
+
+    vars(function)["__signature__"] = inspect.Signature(parameters)
+    return function
+
+
+def extras_of(cls: type) -> dict[str, Extra]:
+    return {argument: extra for name in _built_in_bases(cls) for argument, extra in _EXTRAS.get(name, {}).items()}
