@@ -40,6 +40,12 @@ class Logger(ABC):
         """This run's folder, if the logger has one. Checkpoints go there too."""
         return None
 
+    def expect_state(self) -> None:
+        """Called on all ranks before ``open``, if ``fit`` has a ``ckpt_path``: ``load_state_dict`` may follow.
+
+        Until then ``version`` may be None. The default folder for checkpoints is chosen again as training starts.
+        """
+
     def open(self, ranks: Ranks) -> None:
         """Called on all ranks as a run starts: the moment to agree on a version."""
         if ranks.is_global_zero:

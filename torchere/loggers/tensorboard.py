@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
-from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchere import argument_checks as check
 from torchere.batches.nesting import move_to_device
-from torchere.errors import ConfigurationError
-from torchere.loggers.versioned import VersionedLogger, readable
+from torchere.errors import ConfigurationError, warn
+from torchere.loggers.dummy import DummyExperiment
+from torchere.loggers.values import Params, as_dict, flattened, readable
+from torchere.loggers.versioned import VersionedLogger
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 
@@ -82,13 +83,30 @@ class TensorBoardLogger(VersionedLogger):
         return find_spec("tensorboard") is not None
 
     @property
+    def hparams(self) -> dict[str, Any]:
+        """All that were logged, as ``hparams.yaml`` has them."""
+        return self._hparams
+
+    @hparams.setter
+    def hparams(self, params: Params) -> None:
+        self._hparams = readable(as_dict(params))
+
+    @property
+    def root_dir(self) -> str:
+        return os.path.expandvars(super().root_dir)
+
+    @property
+    def version_dir(self) -> str:
+        return os.path.expandvars(super().version_dir)
+
+    @property
     def log_dir(self) -> str:
-        return os.path.join(self.version_dir, self.sub_dir) if self.sub_dir else self.version_dir
+        return os.path.join(self.version_dir, os.path.expandvars(self.sub_dir)) if self.sub_dir else self.version_dir
 
     @property
     def experiment(self) -> Any:
         if not self.writes:
-            return _Idle()
+            return DummyExperiment()
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -102,28 +120,39 @@ class TensorBoardLogger(VersionedLogger):
         if not system.exists(path):
             super().log_hyperparams({})
 
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """A value that is a dict of numbers gives one chart with several curves."""
         writer = self.experiment
         for name, value in metrics.items():
-            writer.add_scalar(self.prefixed(name), float(value), step)
+            if isinstance(value, Mapping):
+                writer.add_scalars(self.prefixed(name), {key: _number(name, v) for key, v in value.items()}, step)
+            else:
+                writer.add_scalar(self.prefixed(name), _number(name, value), step)
 
-    def log_hyperparams(
-        self, params: Mapping[str, Any] | Namespace, metrics: Mapping[str, float] | None = None
-    ) -> None:
+    def log_hyperparams(self, params: Params = None, metrics: Any = None, step: int | None = None) -> None:
+        """``metrics`` are those to show beside them: a dict, or the value of ``hp_metric``."""
         super().log_hyperparams(params)
-        if self.writes and (metrics := self._default_metrics if metrics is None else metrics):
+        metrics = self._default_metrics if metrics is None else metrics
+        metrics = dict(metrics) if isinstance(metrics, Mapping) else {"hp_metric": metrics}
+        if self.writes and metrics:
             from torch.utils.tensorboard.summary import hparams
 
-            self.log_metrics(metrics, 0)
-            for summary in hparams(dict(_flattened(readable(params))), dict(metrics)):  # add_hparams opens a new run.
-                self.experiment.file_writer.add_summary(summary)
+            self.log_metrics(metrics, step or 0)
+            columns = {name: _hparam(value) for name, value in flattened(as_dict(params))}
+            for summary in hparams(columns, metrics):  # add_hparams opens a new run.
+                self.experiment.file_writer.add_summary(summary, step)
 
     def log_graph(self, model: nn.Module, input_array: Any = None) -> None:
-        if self._draws_graph:
-            example = getattr(model, "example_input_array", None) if input_array is None else input_array
-            if example is None:
-                raise ConfigurationError("log_graph=True needs an input. Set self.example_input_array in __init__.")
+        if not self._draws_graph or not self.writes:
+            return
+        example = getattr(model, "example_input_array", None) if input_array is None else input_array
+        if isinstance(example, (Tensor, tuple, list)):
             self.experiment.add_graph(model, move_to_device(example, next(model.parameters()).device))
+        else:
+            warn(
+                f"log_graph=True draws no graph from an input that is {type(example).__name__}. Set "
+                "self.example_input_array to a tensor, or to a tuple of the arguments of forward."
+            )
 
     def save(self) -> None:
         if self._writer:
@@ -142,14 +171,15 @@ class TensorBoardLogger(VersionedLogger):
         return vars(self) | {"_writer": None}
 
 
-def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}/")
-        else:
-            yield prefix + name, value if isinstance(value, (bool, int, float)) else str(value)
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigurationError(
+            f"The metric {name!r} is {value!r}, and not one number. Log other values through logger.experiment."
+        ) from error
 
 
-class _Idle:
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args, **kwargs: None
+def _hparam(value: Any) -> Any:
+    plain = readable(value)
+    return plain if isinstance(plain, (bool, int, float)) else str(plain)

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from argparse import Namespace
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from torchere import argument_checks as check
-from torchere.argument_checks import checked
-from torchere.configs import is_config, to_builtin
 from torchere.errors import ConfigurationError
-from torchere.loggers.base import Logger
+from torchere.loggers.built_in import BuiltInLogger
+from torchere.loggers.values import Params, as_dict, readable
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
-from torchere.rank_zero import rank_zero_only
 
 if TYPE_CHECKING:
     from torchere.data.sampler_sharding import Ranks
-
-
-def _checked_prefix(owner: object, name: str, value: Any) -> str:
-    """A number will do, such as that of a fold."""
-    return str(check.instance(owner, name, value, (str, Real), "a string", optional=True) or "")
 
 
 def _checked_version(owner: object, version: Any) -> Any:
@@ -39,12 +30,10 @@ def version_name(version: int | str) -> str:
     return version if isinstance(version, str) else f"version_{version}"
 
 
-class VersionedLogger(Logger):
+class VersionedLogger(BuiltInLogger):
     """Gives each run a folder of its own, and keeps its hyperparameters there in ``hparams.yaml``."""
 
-    LOGGER_JOIN_CHAR = "-"
     NAME_HPARAMS_FILE = "hparams.yaml"
-    prefix: str = checked(_checked_prefix)
 
     def __init__(
         self,
@@ -61,7 +50,6 @@ class VersionedLogger(Logger):
         self._chosen_version: int | str | None = None
         """The latest that the user did not choose. Programs for Lightning set ``_version`` between folds."""
         self._is_settled = version is not None
-        self._writes: bool | None = None
         self._hparams: dict[str, Any] = {}
 
     def _start_afresh(self) -> None:
@@ -114,11 +102,6 @@ class VersionedLogger(Logger):
     def version_dir(self) -> str:
         return os.path.join(self.root_dir, version_name(self.version))
 
-    @property
-    def writes(self) -> bool:
-        """Whether this is the rank that writes."""
-        return rank_zero_only.rank == 0 if self._writes is None else self._writes
-
     def open(self, ranks: Ranks) -> None:
         self._writes = ranks.is_global_zero
         if self._writes:
@@ -148,32 +131,25 @@ class VersionedLogger(Logger):
                 raise ConfigurationError(f"{folder} is a file. Move it, or give the logger another version.")
             self._version = self._chosen_version = int(self.version) + 1
 
-    def prefixed(self, name: str) -> str:
-        return f"{self.prefix}{self.LOGGER_JOIN_CHAR}{name}" if self.prefix else name
-
     def file(self, name: str, mode: str) -> Any:
         """Open a text file in this run's folder."""
         self.claim_folder()
-        system, folder = file_system(self.log_dir)
-        system.makedirs(folder, exist_ok=True)
-        return system.open(f"{folder}/{name}", mode, encoding="utf-8", newline="")
+        return open_text(self.log_dir, name, mode)
 
-    def log_hyperparams(self, params: Mapping[str, Any] | Namespace) -> None:
-        import yaml
-
+    def log_hyperparams(self, params: Params = None) -> None:
         if self.writes:
-            self._hparams |= readable(params)
+            self._hparams |= readable(as_dict(params))
             with self.file(self.NAME_HPARAMS_FILE, "w") as file:
-                yaml.safe_dump(self._hparams, file, allow_unicode=True, sort_keys=False)
+                write_yaml(self._hparams, file)
 
 
-def readable(value: Any) -> Any:
-    value = to_builtin(value) if is_config(value) else value
-    if isinstance(value, (Mapping, Namespace)):
-        items = vars(value) if isinstance(value, Namespace) else value
-        return {str(key): readable(item) for key, item in items.items()}
-    if isinstance(value, (list, tuple)):
-        return [readable(item) for item in value]
-    if hasattr(value, "tolist") and not isinstance(value, type):
-        return value.tolist()
-    return value if type(value) in (type(None), bool, int, float, str) else str(value)
+def open_text(folder: str, name: str, mode: str) -> Any:
+    system, inner = file_system(folder)
+    system.makedirs(inner, exist_ok=True)
+    return system.open(f"{inner}/{name}", mode, encoding="utf-8", newline="")
+
+
+def write_yaml(values: Mapping[str, Any], file: Any) -> None:
+    import yaml
+
+    yaml.safe_dump(readable(values), file, allow_unicode=True, sort_keys=False)

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+from torch import nn
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
+from torchere.errors import ConfigurationError
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 
@@ -21,9 +24,12 @@ class Profiler:
 
     dirpath: Location | None = checked(check.path, optional=True)
     filename: str | None = checked(check.text, optional=True)
+    local_rank = 0
+    """The rank that ``setup`` was given."""
     _stage = ""
     _rank: int | None = None
-    _log_dir: str | None = None
+    _default_dirpath: str | None = None
+    """The ``dirpath`` that the user did not choose. The next run replaces it."""
 
     def __init__(self, dirpath: Location | None = None, filename: str | None = None) -> None:
         self.dirpath = dirpath
@@ -32,7 +38,12 @@ class Profiler:
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         """Called as a run starts. ``local_rank`` is None unless there are several ranks."""
         self._start_afresh(stage)
-        self._rank, self._log_dir = local_rank, log_dir
+        self._rank, self.local_rank = local_rank, local_rank or 0
+        if vars(self).get("dirpath") in (None, self._default_dirpath):
+            self.dirpath = self._default_dirpath = log_dir
+
+    def watch(self, module: nn.Module) -> None:
+        """Called after ``setup``, with the module that is run."""
 
     def _start_afresh(self, stage: str) -> None:
         """Forget the previous run. The Trainer calls this too, because a subclass's ``setup`` may not."""
@@ -43,10 +54,10 @@ class Profiler:
     def stop(self, action_name: str) -> None: ...
 
     @contextmanager
-    def profile(self, action_name: str) -> Iterator[None]:
+    def profile(self, action_name: str) -> Iterator[str]:
         self.start(action_name)
         try:
-            yield
+            yield action_name
         finally:
             self.stop(action_name)
 
@@ -74,8 +85,22 @@ class Profiler:
 
     def path(self, extension: str) -> str:
         """A file of this run and rank, in a folder that exists."""
-        parts = (self._stage, self.filename, None if self._rank is None else str(self._rank))
-        stem = os.path.join(self.dirpath or self._log_dir or "", "-".join(filter(None, parts)))
+        return self._path_of("", extension)
+
+    def _path_of(self, action_name: str, extension: str) -> str:
+        parts = (self._stage, self.filename, None if self._rank is None else str(self._rank), action_name)
+        stem = os.path.join(self.dirpath or "", "-".join(filter(None, parts)) or "profile")
         system, folder = file_system(os.path.dirname(stem))
         system.makedirs(folder, exist_ok=True)
         return stem + extension
+
+
+class PassThroughProfiler(Profiler):
+    """Stands for no profiler. Unlike ``Profiler``, it is not a base class of the real ones."""
+
+    def timed(self, action_name: str, function: Callable[..., T]) -> Callable[..., T]:
+        return function if type(self) is PassThroughProfiler else super().timed(action_name, function)
+
+
+def reject_stop(action_name: str) -> NoReturn:
+    raise ConfigurationError(f"stop({action_name!r}): that action is not running. Use with profiler.profile(name).")

@@ -1,6 +1,8 @@
 """A table of where the time goes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 
 import torch
@@ -9,14 +11,16 @@ from torchere import argument_checks as check
 from torchere.argument_checks import checked
 from torchere.console import printable
 from torchere.devices import is_started
+from torchere.errors import ConfigurationError
 from torchere.plugins.io.base import Location
-from torchere.profilers.base import Profiler
+from torchere.profilers.base import Profiler, reject_stop
 
 
 class SimpleProfiler(Profiler):
     """Times each action, less those within it, so that the rows add up to the run.
 
     It waits for a GPU around each action, which slows the run. ``extended=False`` leaves out the calls and means.
+    ``recorded_durations`` has the seconds of each call of each action, with those within it.
     """
 
     extended: bool = checked(check.flag)
@@ -26,21 +30,37 @@ class SimpleProfiler(Profiler):
         self.extended = extended
         self.seconds: dict[str, float] = {}
         self.calls: Counter[str] = Counter()
-        self._running = ["everything else"]
-        self._since = perf_counter()
+        self.recorded_durations: dict[str, list[float]] = defaultdict(list)
+        self.current_actions: dict[str, float] = {}
+        """When each of those that are running started. The innermost is the last."""
+        self.start_time = self._since = perf_counter()
 
     def _start_afresh(self, stage: str) -> None:
         super()._start_afresh(stage)
-        self.seconds, self.calls, self._since = {}, Counter(), perf_counter()
+        self.seconds, self.calls, self.recorded_durations = {}, Counter(), defaultdict(list)
+        self.start_time = self._since = perf_counter()
 
     def start(self, action_name: str) -> None:
+        if action_name in self.current_actions:
+            raise ConfigurationError(f"start({action_name!r}): that action is running already. Stop it first.")
         self._charge()
-        self._running.append(action_name)
+        self.current_actions[action_name] = self._since
         self.calls[action_name] += 1
 
     def stop(self, action_name: str) -> None:
+        if action_name not in self.current_actions:
+            reject_stop(action_name)
         self._charge()
-        self._running.remove(action_name)
+        self.recorded_durations[action_name].append(self._since - self.current_actions.pop(action_name))
+
+    @contextmanager
+    def profile(self, action_name: str) -> Iterator[str]:
+        """An action within itself, as in a recursion or on a second thread, is part of the outer call."""
+        if action_name in self.current_actions:
+            yield action_name
+            return
+        with super().profile(action_name):
+            yield action_name
 
     def teardown(self, stage: str | None = None) -> None:
         self._charge()
@@ -49,7 +69,8 @@ class SimpleProfiler(Profiler):
         if is_started():
             torch.accelerator.current_stream().synchronize()
         before, self._since = self._since, perf_counter()
-        self.seconds[self._running[-1]] = self.seconds.get(self._running[-1], 0.0) + self._since - before
+        innermost = ["everything else", *self.current_actions][-1]
+        self.seconds[innermost] = self.seconds.get(innermost, 0.0) + self._since - before
 
     def summary(self) -> str:
         total = sum(self.seconds.values())
