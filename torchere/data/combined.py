@@ -1,130 +1,158 @@
-"""Several loaders as one, whose batches can be sharded and skipped like any other's."""
+"""Several loaders as one."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, count, islice
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
-from torchere.batches.nesting import children, rebuild
-from torchere.data.gathering import can_gather, gather
-from torchere.data.loaders import has_distributed_sampler, index_sampler, is_indexed
-from torchere.errors import ConfigurationError, warn
+from torchere import argument_checks as check
+from torchere.data import gathering
+from torchere.data.loader_collections import flatten, unflatten
+from torchere.data.loaders import length_of, stop_workers
+from torchere.errors import ConfigurationError
+from torchere.internals.data_loading import iterates_as_a_dataloader
+
+MODES = ("min_size", "max_size_cycle", "max_size", "sequential")
+
+_END: Any = object()
 
 
-class CombinedLoader(DataLoader[Any]):
-    """Yields a batch of each loader, in a list or dict like the one that holds them.
+class CombinedLoader:
+    """Yields a batch of each of the ``iterables``, in lists, tuples and dicts like those that hold them.
 
-    ``"min_size"`` ends with the shortest, and ``"max_size_cycle"`` starts the shorter ones again until the longest
-    ends. It has as many workers as they have together.
+    ``"min_size"`` ends with the shortest. ``"max_size_cycle"`` and ``"max_size"`` end with the longest: the first
+    starts the shorter ones again, and the second gives None for them. ``"sequential"`` yields the plain batches of one
+    after another.
     """
 
-    def __init__(self, iterables: Sequence[Any] | Mapping[Any, Any], mode: str = "min_size") -> None:
-        parts = _listed(iterables)
-        if mode not in ("min_size", "max_size_cycle"):
+    def __init__(self, iterables: Any, mode: str = "min_size") -> None:
+        self.mode: str = check.choice(self, "mode", mode, MODES)
+        self._iterables = iterables
+        self._limits: list[float] | None = None
+
+    @property
+    def iterables(self) -> Any:
+        """The collection that was given."""
+        return self._iterables
+
+    @property
+    def flattened(self) -> list[Any]:
+        """Its loaders, depth first. Assign a list to replace them."""
+        return flatten(self._iterables)
+
+    @flattened.setter
+    def flattened(self, flattened: Sequence[Any]) -> None:
+        self._check_count("flattened", flattened)
+        self._iterables = unflatten(self._iterables, flattened)
+
+    @property
+    def sampler(self) -> Any:
+        """Each loader's, or None, in a collection like ``iterables``."""
+        return unflatten(self._iterables, (getattr(loader, "sampler", None) for loader in self.flattened))
+
+    @property
+    def batch_sampler(self) -> Any:
+        return unflatten(self._iterables, (getattr(loader, "batch_sampler", None) for loader in self.flattened))
+
+    @property
+    def limits(self) -> list[float] | None:
+        """How many batches of each loader count, in a loop of your own. Assign a list, or one number for all."""
+        return self._limits
+
+    @limits.setter
+    def limits(self, limits: float | Sequence[float] | None) -> None:
+        if limits is None:
+            self._limits = None
+            return
+        each = list(limits) if isinstance(limits, Iterable) else [limits] * len(self.flattened)
+        self._check_count("limits", each)
+        self._limits = [limit if limit == math.inf else check.whole_number(self, "limits", limit) for limit in each]
+
+    def _check_count(self, name: str, values: Sequence[Any]) -> None:
+        if len(values) != len(self.flattened):
             raise ConfigurationError(
-                f'CombinedLoader(mode={mode!r}): choose "min_size" or "max_size_cycle". To evaluate one loader after '
-                "another, pass the list itself."
+                f"{name} was given {len(values)} items, but this {type(self).__name__} has {len(self.flattened)} "
+                "loaders. Give one for each."
             )
-        _check(parts)
-        super().__init__(
-            _Datasets(iterables),
-            batch_size=None,
-            sampler=_Indices(parts, mode),
-            collate_fn=_unchanged,
-            num_workers=sum(part.num_workers for part in parts),
-            pin_memory=any(part.pin_memory for part in parts),
-            persistent_workers=any(part.persistent_workers for part in parts),
-            worker_init_fn=next((part.worker_init_fn for part in parts if part.worker_init_fn), None),
-            generator=torch.Generator().manual_seed(torch.initial_seed()),
-        )
-        self._workers_of_parts = self.num_workers
 
     def follow(self) -> None:
-        """Take over a change in the list or dict of loaders, or in their numbers of workers."""
-        _check(parts := self.dataset.listed())  # type: ignore[attr-defined]
-        loaders_in(self)[:] = parts
-        if (workers := sum(part.num_workers for part in parts)) != self._workers_of_parts:
-            self.num_workers = self._workers_of_parts = workers
+        """Check the collection after a change. Each pass reads it anew in any case."""
+        for loader in self.flattened:
+            if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+                raise ConfigurationError(
+                    f"One of the loaders to combine is a {type(loader).__name__}. Give DataLoaders, or other "
+                    "iterables of batches."
+                )
 
-
-def loaders_in(loader: Any) -> list[Any]:
-    """The loaders that this one combines, or else just this one."""
-    return loader.sampler.loaders if isinstance(loader, CombinedLoader) else [loader]  # type: ignore[attr-defined]
-
-
-def warn_if_partly_shared_out(loader: Any, name: str) -> None:
-    """One DistributedSampler keeps the whole combination from being shared out."""
-    if len(set(map(has_distributed_sampler, loaders_in(loader)))) > 1:
-        warn(
-            f"Some of the loaders in the {name} have a DistributedSampler, so none is shared out, and every rank reads "
-            "all of the others. Give one to all of them, or to none."
-        )
-
-
-def _listed(iterables: Any) -> list[Any]:
-    return list((children(iterables) or {}).values())
-
-
-def _check(parts: list[Any]) -> None:
-    if not parts or not all(is_indexed(part) and type(part).__iter__ is DataLoader.__iter__ for part in parts):
-        raise ConfigurationError(
-            "Only plain DataLoaders over datasets with an index can be combined. For others, pass an iterable "
-            "of your own that zips them."
-        )
-
-
-class _Indices:
-    """For each combined batch, the indices of each loader's."""
-
-    def __init__(self, loaders: list[DataLoader[Any]], mode: str) -> None:
-        self.loaders = loaders
-        self._choose = min if mode == "min_size" else max
+    def reset(self) -> None:
+        """End the loaders' persistent workers."""
+        for loader in self.flattened:
+            if isinstance(loader, DataLoader):
+                stop_workers(loader)
 
     def __len__(self) -> int:
-        lengths = [len(loader) for loader in self.loaders]
-        return min(lengths) and self._choose(lengths)
+        return combined_length(self.flattened, self.mode, self._limits)
 
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        # All at once, so that the order hangs on the random state at the start of the epoch alone.
-        passes = [_again_and_again(loader, _begin(loader)) for loader in self.loaders]
-        yield from list(islice(zip(*passes, strict=False), len(self)))
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _, _ in self._numbered())
 
-
-def _begin(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Draws what iterating the loader would, so that it is shuffled as it would be by itself."""
-    indices: Iterator[Any] = iter(index_sampler(loader))
-    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-    return indices
-
-
-def _again_and_again(loader: DataLoader[Any], indices: Iterator[Any]) -> Iterator[Any]:
-    while True:
-        yield from indices
-        indices = _begin(loader)
+    def _numbered(self) -> Iterator[tuple[Any, int, int]]:
+        """Each batch, with its index and that of its loader."""
+        self.follow()
+        loaders = self.flattened
+        limits = self._limits or [math.inf] * len(loaders)
+        begins = [partial(_begin_limited, loader, limit) for loader, limit in zip(loaders, limits, strict=True)]
+        if self.mode == "sequential":  # Each loader starts its workers only in its turn.
+            passes = chain([begin() for begin in begins[:1]], (begin() for begin in begins[1:]))
+            return ((batch, i, which) for which, batches in enumerate(passes) for i, batch in enumerate(batches))
+        rows = side_by_side(begins, self.mode)
+        return ((unflatten(self._iterables, row), index, 0) for index, row in enumerate(rows))
 
 
-class _Datasets(Dataset[Any]):
-    def __init__(self, loaders: Any) -> None:
-        self._loaders = loaders
-
-    def listed(self) -> list[Any]:
-        return _listed(self._loaders)
-
-    def __getitem__(self, indices: tuple[Any, ...]) -> Any:
-        pairs = zip((children(self._loaders) or {}).items(), indices, strict=True)
-        return rebuild(self._loaders, {key: _load(loader, own) for (key, loader), own in pairs})
-
-
-def _load(loader: Any, indices: Any) -> Any:
-    if loader.batch_sampler is None:
-        return loader.collate_fn(loader.dataset[indices])
-    if can_gather(loader) and (batch := gather(loader.dataset, indices)) is not None:
-        return batch
-    load_many = getattr(loader.dataset, "__getitems__", None)
-    return loader.collate_fn(load_many(indices) if load_many else [loader.dataset[index] for index in indices])
+def combined_length(loaders: Sequence[Any], mode: str, limits: Sequence[float] | None = None) -> int:
+    """Raises a TypeError, as ``len`` does, if a loader without a length decides it."""
+    lengths: list[float] = [math.inf if (length := length_of(loader)) is None else length for loader in loaders]
+    lengths = list(map(min, lengths, limits)) if limits else lengths
+    if mode == "sequential" or not lengths:
+        total = sum(lengths)
+    else:
+        ends_with_shortest = mode == "min_size" or (mode == "max_size_cycle" and 0 in lengths)
+        total = min(lengths) if ends_with_shortest else max(lengths)
+    if total == math.inf:
+        raise TypeError("This combination of loaders has no length, because one of them has none.")
+    return int(total)
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+def side_by_side(begins: Sequence[Callable[[], Iterator[Any]]], mode: str) -> Iterator[Sequence[Any]]:
+    """A batch of each loader at a time. Each of ``begins`` starts a pass over one, and all are called at once."""
+    passes = [begin() for begin in begins]
+    return zip(*passes, strict=False) if mode == "min_size" else _until_all_have_ended(passes, begins, mode)
+
+
+def _until_all_have_ended(
+    passes: list[Iterator[Any]], begins: Sequence[Callable[[], Iterator[Any]]], mode: str
+) -> Iterator[list[Any]]:
+    ended: set[int] = set()
+    for index in count():
+        row = [next(batches, _END) for batches in passes]
+        missing = [which for which, batch in enumerate(row) if batch is _END]
+        ended.update(missing)
+        if len(ended) == len(passes) or (missing and index == 0 and mode == "max_size_cycle"):
+            return
+        for which in missing:
+            passes[which] = iter(()) if mode == "max_size" else begins[which]()
+            row[which] = next(passes[which], None if mode == "max_size" else _END)
+            if row[which] is _END:
+                raise ConfigurationError(
+                    f'Loader {which} of the combination has ended, and "max_size_cycle" cannot start it again. An '
+                    'iterator can be read only once: give something that starts anew, or choose mode="min_size".'
+                )
+        yield row
+
+
+def _begin_limited(loader: Any, limit: float) -> Iterator[Any]:
+    batches = gathering.iterate(loader) if iterates_as_a_dataloader(loader) else iter(loader)
+    return batches if limit == math.inf else islice(batches, int(limit))

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from torchere.batches.nesting import leaves
 from torchere.data.batch_checksum import checksum_of_held_data, sampled_checksum
-from torchere.data.combined import loaders_in
+from torchere.data.combinations import loaders_in
 from torchere.data.cross_checks import warn_if_subsets_differ
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.loaders import length_of

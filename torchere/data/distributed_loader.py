@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from torchere.data import loaders
-from torchere.data.combined import CombinedLoader, loaders_in
+from torchere.data.combinations import COMBINATIONS, loaders_in
 from torchere.data.epoch_watch import EpochWatch
 from torchere.data.fetcher import Fetcher, Profiler
 from torchere.data.limits import apply_limit, empty_error
@@ -113,7 +113,7 @@ class DistributedLoader:
 
     def _plan(self) -> None:
         """Read the loader's present settings and length. All ranks call this together."""
-        if isinstance(self.loader, (CombinedLoader, Unshuffled)):
+        if isinstance(self.loader, (*COMBINATIONS, Unshuffled)):
             self.loader.follow()
         self._iterator.follow_loader()
         self.fetcher.traits = traits_of(self.loader)
@@ -319,6 +319,10 @@ class DistributedLoader:
     def start_workers(self) -> None:
         """A loader draws a seed when its persistent workers start, and not in later epochs."""
         next(iter(self._iterator.source), None)
+
+    def become(self, other: "DistributedLoader") -> None:
+        """Take the place of a newly opened loader, for a loop that already holds this one."""
+        self.__class__, self.__dict__ = type(other), vars(other)
 
     def close(self) -> None:
         self._of_latest = None  # It may be a batch on the device.

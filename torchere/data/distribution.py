@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler
 
 from torchere.data import loaders
-from torchere.data.combined import warn_if_partly_shared_out
+from torchere.data.combinations import IteratedCombination, loaders_in, warn_if_partly_shared_out
 from torchere.data.cross_checks import check_same_lengths, warn_if_same_batch
 from torchere.data.dataset_probe import warn_if_datasets_differ
 from torchere.data.distributed_loader import NO_BATCH, DistributedLoader, LoaderSettings, can_be_sharded, least
@@ -236,5 +236,15 @@ class PerRankLoader(_OnSeveralRanks):
             served = round(self.ranks.sum_data_parallel([batch is not NO_BATCH])[0])
         if served == self.ranks.data_parallel_size and not self._compared:
             self._compared = True
-            warn_if_same_batch(batch, self.settings.name, self.ranks)
+            self._compare_first_batches(batch)
         return batch, served
+
+    def _compare_first_batches(self, batch: Any) -> None:
+        """Of a combination, each stream is compared by itself: one may be shared out, and another not."""
+        loader, name = self.loader, self.settings.name
+        if not isinstance(loader, IteratedCombination):
+            warn_if_same_batch(batch, name, self.ranks)
+            return
+        for index, (part, own) in enumerate(zip(loaders_in(loader), loader.parts_of_batch(batch), strict=True)):
+            if not can_be_sharded(part, self.settings):  # Else it has had its warning.
+                warn_if_same_batch(own, f"{name}'s loader {index}", self.ranks)

@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchere.data import gathering, loaders, variants
+from torchere.data.combinations import IteratedCombination
 from torchere.data.cross_checks import checksum_of
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.marks import mark_of
@@ -217,12 +218,16 @@ class LoaderIterator:
     def _iterate(self, position: dict[str, Any]) -> Iterator[Any]:
         if self.own_state:
             self.own_state.begin(position)
-        begin: Callable[[], Iterator[Any]] = partial(iter, self.source)
-        if self._allows_variants:
-            begin = partial(gathering.iterate, self.source)
-        elif self.has_workers and isinstance(self.loader, DataLoader):
-            begin = partial(variants.iterate_with_worker_settings, self.loader, self._rank, self._prefetch_factor)
+        if isinstance(self.loader, IteratedCombination):
+            return self.loader.iterate(self._iterate_itself)
+        begin = partial(gathering.iterate if self._allows_variants else self._iterate_itself, self.source)
         return self.shared.own_share(begin, is_resumed=bool(position)) if self.shared else begin()
+
+    def _iterate_itself(self, loader: Any) -> Iterator[Any]:
+        if isinstance(loader, DataLoader) and loader.num_workers:
+            return variants.iterate_with_worker_settings(loader, self._rank, self._prefetch_factor)
+        batches: Iterator[Any] = iter(loader)
+        return batches
 
     def _catch_up(self, batches: Iterator[Any], seek: Seek) -> Any:
         """Pass over the batches that are done. Returns what the last can be checked by."""

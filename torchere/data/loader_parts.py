@@ -103,6 +103,7 @@ class LoaderParts:
         """Ask before training, because each notes how it was at first."""
         for_loading = set(map(id, self._loading.found.values()))
         found = {path: part for path, part in self._sampling.found.items() if id(part) not in for_loading}
+        samplers = set(map(id, samplers_of(self._loader)))  # A combination of streams may hold DataLoaders.
         objects: dict[str, ObjectState] = {}
         covered: tuple[str, ...] = ()  # The paths of objects whose state_dict speaks for all within them.
         for path, part in (found | self._loading.found).items():
@@ -113,7 +114,7 @@ class LoaderParts:
             covered += (f"{path}.", f"{path}[") if has_state_dict else ()
             if has_state_dict and self._is_left_alone(part, is_stream):
                 continue
-            is_sampler = path in found and hasattr(type(part), "__iter__")
+            is_sampler = (path in found or id(part) in samplers) and hasattr(type(part), "__iter__")
             kept = Kept.INDICES if is_sampler else Kept.SCALARS if is_stream or has_state_dict else Kept.NOTHING
             objects[path] = ObjectState(part, kept, uses_state_dict=has_state_dict and not is_stateful(self._loader))
         loader = self._loader

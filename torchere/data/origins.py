@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from torchere.data.combined import loaders_in
+from torchere.data.combinations import loaders_in
 from torchere.data.marks import mark_of
 
 

@@ -36,7 +36,7 @@ class Search:
         budget: int | None = None,
         on_left_out: Callable[[Any], None] = lambda value: None,
     ) -> None:
-        leaves_out, budget = leaves_out or _is_only_data, budget or BUDGET
+        leaves_out, budget = leaves_out or is_only_data, budget or BUDGET
         self.found: dict[str, Any] = {}
         self.gave_up_at: str | None = None
         """The first path that was not searched, if the budget ran out."""
@@ -57,7 +57,7 @@ class Search:
                 waiting.append(parts_of(path, value))
 
 
-def _is_only_data(value: Any) -> bool:
+def is_only_data(value: Any) -> bool:
     """A million samples are passed over in a moment, because their types are looked at a level at a time."""
     level = [value]
     for _ in range(6):  # Anything deeper is searched item by item.

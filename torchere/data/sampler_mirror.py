@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from torchere.data.combined import CombinedLoader, loaders_in
+from torchere.data.combinations import IndexedCombination, loaders_in
 from torchere.data.loaders import length_of, samplers_of
 from torchere.data.random_states import RandomStates, States
 from torchere.data.sampler_sharding import Ranks
@@ -33,7 +33,7 @@ class SamplerMirror:
 
     def __init__(self, loader: DataLoader[Any], random: RandomStates, name: str, ranks: Ranks) -> None:
         self._random, self._name, self._ranks = random, name, ranks
-        self._is_combined = isinstance(loader, CombinedLoader)
+        self._is_combined = isinstance(loader, IndexedCombination)
         self._comparisons = dict(enumerate(_Comparison(each, ranks.data_parallel_size) for each in loaders_in(loader)))
         self._moments: list[States] = []
         """Rank 0's random state each time that the pass was begun, and when its first batch was drawn."""
@@ -129,7 +129,7 @@ class _Comparison:
 
 def _as_keys(indices: Any) -> list[Any]:
     """A batch's indices as values that can be compared and hashed."""
-    indices = _as_plain(indices)
+    indices = [] if indices is None else _as_plain(indices)  # A combined loader may have ended.
     each = map(_as_plain, indices if isinstance(indices, (list, range)) else [indices])
     return [index if type(index) in (int, str) else pickle.dumps(index) for index in each]
 

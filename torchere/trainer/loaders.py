@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchere.data.distributed_loader import DistributedLoader
 from torchere.data.distribution import distribute
@@ -24,7 +24,11 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
         self.sources = sources
         self.after_transfer = sources.hook("on_after_batch_transfer")
         self._opened: set[Stage] = set()
+        self._listed: dict[Stage, list[Any]] = {}
+        """The user's objects from which each stage's loaders were opened."""
         self._epoch_watch = EpochWatch()
+        self.validation_request: dict[str, Any] | None = None
+        """Where loaders are reloaded: the epoch, stage and random state in which ``val_dataloader`` was last asked."""
 
     @property
     def train(self) -> DistributedLoader:
@@ -42,6 +46,7 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
                 )
                 for loader, settings in self.sources.open(stage, trainer)
             ]
+            self._listed[stage] = self.sources.listed(stage, trainer)
             self._opened |= {stage} if self[stage] else set()
             self._warn_if_replaced(stage)
 
@@ -50,8 +55,10 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
 
         All ranks call this together. Only the training loader is sure to stay the same object.
         """
+        if stage == VALIDATE and self._trainer.validating:
+            self.reload_validation_if_due()
         listed = None if stage == TRAIN else self.sources.listed(stage, self._trainer)
-        if listed is not None and list(map(id, listed)) != [id(each.loader) for each in self[stage]]:
+        if listed is not None and list(map(id, listed)) != list(map(id, self._listed.get(stage, ()))):
             self.open(stage)
             return
         for loader in self[stage]:
@@ -64,10 +71,35 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
         if self[stage] and trainer.is_global_zero and not is_asked_again:
             self.sources.warn_if_replaced(stage, [each.loader for each in self[stage]])
 
-    def reload(self) -> None:
-        """Ask the user's hooks for the loaders of ``fit`` again."""
-        self.sources.forget()
-        self.open(TRAIN, VALIDATE)
+    def reload(self, stage: Stage) -> None:
+        """Ask the user's hook for the stage's loaders again. The training loader stays the object that the loop has."""
+        held = self[TRAIN][:1]
+        self.sources.forget(stage)
+        self.open(stage)
+        if stage == TRAIN and held and self[TRAIN]:
+            held[0].become(self.train)
+            self[TRAIN] = held
+
+    def request_validation(self) -> None:
+        """Ask for the validation loaders of ``fit``, and note what a resumed run needs to get the same."""
+        trainer = self._trainer
+        if trainer.reload_dataloaders_every_n_epochs:
+            every = trainer.check_val_every_n_epoch or 1
+            self.validation_request = {
+                "epoch": trainer.current_epoch,
+                "stage": trainer.state.stage,
+                "random": trainer.accelerator.random_state(),
+                "serves_validation": (trainer.current_epoch + 1) % every == 0,
+            }
+        self.reload(VALIDATE)
+
+    def reload_validation_if_due(self) -> None:
+        """Before a validation run. The epochs count from the last request in an epoch that had validation."""
+        trainer, latest = self._trainer, self.validation_request
+        if trainer.state.fn != "fit" or not (every := trainer.reload_dataloaders_every_n_epochs):
+            return
+        if not (latest and latest["serves_validation"]) or trainer.current_epoch - latest["epoch"] >= every:
+            self.request_validation()
 
     def close(self, *stages: Stage) -> None:
         """Without ``stages``, the run is over."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import SequentialSampler
 
 from torchere.configs import is_config, to_builtin
+from torchere.data.combinations import combine
 from torchere.data.combined import CombinedLoader
 from torchere.data.distributed_loader import LoaderSettings
+from torchere.data.loader_collections import flatten, is_collection_of_loaders
 from torchere.data.loaders import allows_variants, is_indexed
 from torchere.data.origins import Origins
 from torchere.data.variants import Unshuffled
@@ -62,9 +65,19 @@ class Sources:
     def peek(self, stage: Stage) -> Any:
         return self._made.get(stage)
 
-    def forget(self) -> None:
-        self._made.clear()
-        self._origins.clear()
+    def forget(self, stage: Stage) -> None:
+        self._made.pop(stage, None)
+        self._origins.pop(stage, None)
+
+    def is_passed(self, stage: Stage) -> bool:
+        """Whether the stage's loader was passed to the Trainer, and so comes from no hook."""
+        return stage in self._given
+
+    def unasked(self) -> Sources:
+        """The same sources for another run, which asks the hooks for loaders of its own."""
+        other = copy.copy(self)
+        other._made, other._origins = {}, {}
+        return other
 
     def listed(self, stage: Stage, trainer: Trainer) -> list[Any]:
         """The loaders that the stage reads one after another."""
@@ -88,8 +101,9 @@ class Sources:
     def open(self, stage: Stage, trainer: Trainer) -> list[tuple[Any, LoaderSettings]]:
         """Each loader of the stage, with how to read it."""
         limit, loaders = partial(getattr, trainer, f"limit_{stage.short}_batches"), self.listed(stage, trainer)
-        if trainer.overfit_batches and stage == TRAIN:
+        if trainer.overfit_batches and trainer.state.fn == "fit":
             loaders = [_unshuffled(loader, trainer) for loader in loaders]
+        loaders = [combine(loader) if isinstance(loader, CombinedLoader) else loader for loader in loaders]
         lacks_workers = not all(getattr(loader, "num_workers", 0) for loader in loaders)
         if trainer.dataloader_prefetch_factor and lacks_workers and trainer.is_global_zero:
             warn(
@@ -120,6 +134,10 @@ class Sources:
 
 def _unshuffled(loader: Any, trainer: Trainer) -> Any:
     """The same batches in every epoch, if the loader made its batch sampler itself."""
+    if isinstance(loader, CombinedLoader):
+        in_order = CombinedLoader(loader.iterables, loader.mode)
+        in_order.flattened = [_unshuffled(part, trainer) for part in loader.flattened]
+        return in_order
     if not is_indexed(loader) or not loader.batch_size:
         return loader
     if allows_variants(loader):
@@ -149,12 +167,24 @@ def _batches_ahead(trainer: Trainer, loader: Any) -> int | None:
 
 
 def _as_list(given: Any, stage: Stage, may_be_absent: bool) -> list[Any]:
-    """A list or dict of loaders is several; any other list is one loader, whose items are batches."""
-    parts = list(given.values()) if isinstance(given, Mapping) else given
-    if may_be_absent and (given is None or (isinstance(parts, (list, tuple)) and not parts)):
+    """A collection of loaders is combined for training, and read one after another in evaluation."""
+    if may_be_absent and (given is None or (isinstance(given, (list, tuple, Mapping)) and not given)):
         return []
     if given is None:
         raise ConfigurationError(f"{stage.short}_dataloader() returned None. Return a DataLoader.")
-    if not isinstance(parts, (list, tuple)) or not any(isinstance(part, DataLoader) for part in parts):
+    if isinstance(given, CombinedLoader):
+        _check_combined(given, stage)
+        return given.flattened if given.mode == "sequential" else [given]
+    if not is_collection_of_loaders(given):
         return [given]
-    return [CombinedLoader(given, "max_size_cycle")] if stage == TRAIN else list(parts)
+    return [CombinedLoader(given, "max_size_cycle")] if stage == TRAIN else flatten(given)
+
+
+def _check_combined(combined: CombinedLoader, stage: Stage) -> None:
+    if combined.mode == "sequential" and stage == TRAIN:
+        raise ConfigurationError(
+            'A CombinedLoader with mode="sequential" cannot be trained on, because training_step has no '
+            "dataloader_idx. Choose another mode, or join the datasets with torch's ConcatDataset."
+        )
+    if combined.limits is not None:
+        warn(f"The Trainer does not heed CombinedLoader.limits. Pass Trainer(limit_{stage.short}_batches=...).")

@@ -20,6 +20,7 @@ from torchere.trainer.checkpointing.repeated_hooks import BeforeEarlyEnd
 from torchere.trainer.checkpointing.replaced_optimizers import layout_of
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.loaders import Loaders
+from torchere.trainer.snapshots import Snapshot
 from torchere.trainer.snapshots.module_state import Flags
 from torchere.trainer.snapshots.random_state import RandomState
 from torchere.trainer.snapshots.training_state import OptimizerSettings, StrategyState
@@ -74,18 +75,39 @@ class LoopState:
         return nullcontext()
 
     def open_loaders(self) -> None:
-        """Where loaders are reloaded, a run that starts in a later epoch asks for them as the last reload did."""
-        progress, every, epoch = self._progress, self._trainer.reload_dataloaders_every_n_epochs, self._progress.epoch
-        try:
-            if every and epoch:
-                progress.epoch -= epoch % every
-                self._loaders.reload()
-            else:
-                self._loaders.open(TRAIN, VALIDATE)
-        finally:
-            progress.epoch = epoch
+        """In Lightning's order: a sanity check asks for the validation loaders first, and its draws are undone."""
+        if self._trainer.num_sanity_val_steps:
+            with Snapshot(RandomState(self._trainer.accelerator)):
+                self._open_validation_loaders("sanity_check")
+            self._open_train_loader()
+        else:
+            self._open_train_loader()
+            self._open_validation_loaders(None)
         for loader in self._loaders[TRAIN]:
             loader.parts.snapshot()  # From here on, changes to its parts are noticed.
+
+    def _open_train_loader(self) -> None:
+        """Where loaders are reloaded, a run that starts in a later epoch asks for it as the last reload did."""
+        every, epoch = self._trainer.reload_dataloaders_every_n_epochs, self._progress.epoch
+        if every and epoch:
+            with self._as_if_in(epoch - epoch % every, None):
+                self._loaders.reload(TRAIN)
+        else:
+            self._loaders.open(TRAIN)
+
+    def _open_validation_loaders(self, stage: str | None) -> None:
+        with self._as_if_in(self._progress.epoch, stage):
+            self._loaders.request_validation()
+
+    @contextmanager
+    def _as_if_in(self, epoch: int, stage: str | None) -> Iterator[None]:
+        """What a loader's hook sees as ``current_epoch`` and as the Trainer's stage."""
+        progress, state = self._progress, self._trainer.state
+        present, (progress.epoch, state.stage) = (progress.epoch, state.stage), (epoch, stage)
+        try:
+            yield
+        finally:
+            progress.epoch, state.stage = present
 
     def starting_training(self) -> AbstractContextManager[None]:
         """Around ``on_train_start``."""
@@ -107,7 +129,7 @@ class LoopState:
         self._collected.begin_epoch()
         every, epoch = self._trainer.reload_dataloaders_every_n_epochs, self._progress.epoch
         if every and epoch and epoch % every == 0 and self._progress.phase <= Phase.VALIDATION:
-            self._loaders.reload()
+            self._loaders.reload(TRAIN)
             self._random_at_reload, objects = self._random_at_epoch_start["accelerator"], {}
         loader = self._loaders.train
         loader.parts.restore(objects)
@@ -241,6 +263,8 @@ class LoopState:
 
     def _data_state(self, pending: int) -> dict[str, Any]:
         state: dict[str, Any] = {"at_reload": self._random_at_reload, "unsaved": []}
+        if self._loaders.validation_request:
+            state["validation_request"] = self._loaders.validation_request
         for loader in self._loaders[TRAIN]:
             if self._phase != Phase.BATCHES or not loader.consumed:
                 state["carried_over"] = loader.carried_over()

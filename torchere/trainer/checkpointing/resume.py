@@ -99,22 +99,39 @@ class ResumedLoopState(LoopState):
         return adding_no_group_twice(self._trainer.optimizers)
 
     def open_loaders(self) -> None:
-        accelerator, self._random_at_reload = self._trainer.accelerator, self._mine.get("at_reload")
-        if self._random_at_reload and self._trainer.reload_dataloaders_every_n_epochs:
-            with Snapshot(RandomState(accelerator)):
-                accelerator.set_random_state(self._random_at_reload)
-                super().open_loaders()
-        else:
-            super().open_loaders()
+        self._random_at_reload = self._mine.get("at_reload")
+        super().open_loaders()
         for loader in self._loaders[TRAIN] if self._has_same_ranks else ():
             loader.carry_over(self._mine.get("carried_over"))
 
+    def _open_train_loader(self) -> None:
+        with self._drawing_as_at_reload(self._random_at_reload):
+            super()._open_train_loader()
+
+    def _open_validation_loaders(self, stage: str | None) -> None:
+        request = self._mine.get("validation_request")
+        if not (request and self._trainer.reload_dataloaders_every_n_epochs):
+            super()._open_validation_loaders(stage)
+            return
+        with self._drawing_as_at_reload(request["random"]), self._as_if_in(request["epoch"], request["stage"]):
+            self._loaders.request_validation()
+
+    @contextmanager
+    def _drawing_as_at_reload(self, random_state: dict[str, Any] | None) -> Iterator[None]:
+        accelerator = self._trainer.accelerator
+        if not (random_state and self._trainer.reload_dataloaders_every_n_epochs):
+            yield
+            return
+        with Snapshot(RandomState(accelerator)):
+            accelerator.set_random_state(random_state)
+            yield
+
     @contextmanager
     def starting_training(self) -> Iterator[None]:
-        with adding_no_group_twice(self._trainer.optimizers):
-            yield
         if self._progress.epoch_is_over and "monitors" not in self._due:
             self._progress.start_epoch(self._progress.epoch + 1)
+        with adding_no_group_twice(self._trainer.optimizers):
+            yield
 
     def begin_epoch(self) -> DistributedLoader:
         if not self._ranks:
