@@ -4,13 +4,11 @@ jsonargparse parses the arguments of each nested class with another parser of th
 here holds at any depth.
 """
 
-import os
 import sys
 from argparse import SUPPRESS
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -39,14 +37,10 @@ class OptimizerGroup(NamedTuple):
 
 @cache
 def _prepare_jsonargparse() -> None:
-    import jsonargparse.typing
+    import jsonargparse
 
     jsonargparse.set_parsing_settings(config_read_mode_fsspec_enabled=True)
     jsonargparse.register_unresolvable_import_paths(torch)
-    # Otherwise the value of a path argument would be taken for the name of a subclass of PathLike.
-    jsonargparse.typing.register_type(
-        os.PathLike[str], os.fspath, Path, type_check=lambda value, _: isinstance(value, os.PathLike)
-    )
     built_in_classes()
 
 

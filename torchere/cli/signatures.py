@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +25,7 @@ _TYPES: dict[str, dict[str, Any]] = {
         "val_check_interval": int | float | str | timedelta | dict[str, int] | None,
         "max_time": str | timedelta | dict[str, int | float] | None,
         "plugins": _Plugin | list[_Plugin] | None,
+        "default_root_dir": str | Path | None,
         "model_registry": str | None,
     },
     "ModelCheckpoint": {"save_last": bool | Literal["link"] | None},

@@ -1,4 +1,4 @@
-"""Limits on what a checkpoint's hyperparameters may name. A config is the user's own, but a checkpoint may be anyone's."""
+"""What a checkpoint's hyperparameters may name. A config is the user's own, but a checkpoint may be anyone's."""
 
 import dataclasses
 import sys
@@ -29,7 +29,10 @@ class _NoImports:
         self._thread = threading.get_ident()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if threading.get_ident() == self._thread and not name.startswith("jsonargparse."):
+        if threading.get_ident() != self._thread or name.startswith("jsonargparse."):
+            return
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        if any(finder.find_spec(name, path) for finder in others):  # A lazy package asks for names that are no modules.
             raise ImportError(f"A checkpoint may not import {name}. If you trust it, import that module first")
 
 
@@ -84,7 +87,7 @@ def _is_pythons(value: Any) -> bool:
 
 
 def _annotated_classes(cls: type) -> list[type]:
-    """Those that its constructors ask for, within unions, containers and dataclasses too. Not ``object`` or the like."""
+    """Those that its constructors ask for, in unions, containers and dataclasses too. Not ``object`` or the like."""
     waiting: list[Any] = []
     found: list[type] = []
     for base in cls.__mro__:
