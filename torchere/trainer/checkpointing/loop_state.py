@@ -34,6 +34,7 @@ class Accumulation(Protocol):
     """What a checkpoint must know of the update that is under way."""
 
     pending: int
+    rounds_in_step: int
 
     def unapplied_gradients(self) -> dict[str, Tensor]: ...
 
@@ -208,7 +209,7 @@ class LoopState:
 
     def _state_of_ranks(self) -> dict[str, Any]:
         """Rounds that wait for their update are left to be done again."""
-        pending = min(self._accumulation.pending, self._progress.rounds)
+        pending = min(self._accumulation.pending or self._accumulation.rounds_in_step, self._progress.rounds)
         data, metrics = self._data_state(pending), self._metric_state()
         mine = self._rank_state(pending) | data | metrics | {"unsaved": data["unsaved"] + metrics["unsaved"]}
         state = {

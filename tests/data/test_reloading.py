@@ -1,0 +1,75 @@
+"""When the hooks are asked for loaders."""
+
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchere as pl
+from torchere.callbacks import ModelCheckpoint
+
+from reference import QUIET
+
+
+def model_for(framework):
+    class Model(framework.LightningModule):
+        """Each loader draws its samples, and those of validation tell when they were asked for."""
+
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+        def train_dataloader(self):
+            return DataLoader(torch.rand(2))
+
+        def val_dataloader(self):
+            return DataLoader(torch.rand(1) + self.current_epoch + 100 * self.trainer.sanity_checking)
+
+        def training_step(self, batch, batch_idx):
+            self.validation_step(batch, batch_idx)
+            return self.weight * batch.sum()
+
+        def validation_step(self, batch, batch_idx):
+            if not self.trainer.sanity_checking:
+                self.seen.append(batch.item())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    return Model()
+
+
+def seen(framework, sanity, validate_every, reload_every, path=None, **more):
+    torch.manual_seed(0)
+    settings = {"num_sanity_val_steps": sanity, "check_val_every_n_epoch": validate_every} | QUIET | more
+    run = framework.Trainer(accelerator="cpu", max_epochs=9, reload_dataloaders_every_n_epochs=reload_every, **settings)
+    run.fit(model := model_for(framework), ckpt_path=path)
+    return model.seen
+
+
+CASES = [(1, 1, 0), (0, 1, 2), (1, 1, 2), (1, 3, 4), (1, 2, 1)]
+
+
+@pytest.mark.lightning_trainer
+@pytest.mark.parametrize("case", CASES)
+def test_steps_get_the_loaders_that_they_would_under_lightning(case):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        theirs = seen(pytest.importorskip("lightning.pytorch"), *case)
+    ours = seen(pl, *case)
+    assert list(map(int, ours)) == list(map(int, theirs))
+    if case[2] == 0:  # Lightning starts a reloaded loader twice, and so draws one more seed.
+        assert ours == theirs
+
+
+@pytest.mark.parametrize("case", [*CASES[1:], (0, 3, 4)])
+def test_a_resumed_run_gets_the_same_loaders(case):
+    def saving(folder):
+        callback = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+        return {"callbacks": callback, "enable_checkpointing": True}
+
+    whole = seen(pl, *case, **saving("whole"))
+    for step in (1, 6, 7, 11):
+        rest = seen(pl, *case, f"whole/step={step}.ckpt", **saving(f"from {step}"))
+        assert rest == whole[-len(rest) :]
