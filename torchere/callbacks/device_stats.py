@@ -65,7 +65,8 @@ class DeviceStatsMonitor(Callback):
         self._log_evaluation(trainer, "on_test_batch_end")
 
     def _log_evaluation(self, trainer: Trainer, hook: str) -> None:
-        self._log(trainer, hook, self._evaluated, trainer.progress.updates)
+        step = max(trainer.progress.updates - (trainer.state.fn == "fit"), 0)  # That of the pass's own metrics.
+        self._log(trainer, hook, self._evaluated, step)
 
     def _log(self, trainer: Trainer, hook: str, number: int, step: int) -> None:
         if trainer.loggers and is_logged(trainer, number) and (stats := self._read(trainer)):

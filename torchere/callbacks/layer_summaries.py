@@ -162,7 +162,7 @@ class ModelSummary:
 
     @property
     def total_flops(self) -> int:
-        return self._flop_counter.get_total_flops()
+        return int(self._flop_counter.get_total_flops())
 
     @property
     def total_training_modes(self) -> dict[str, int]:

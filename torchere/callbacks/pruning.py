@@ -95,11 +95,9 @@ class ModelPruning(Callback):
         self._verbose = check.choice(self, "verbose", verbose, (0, 1, 2))
         self._prune_on_train_epoch_end = check.flag(self, "prune_on_train_epoch_end", prune_on_train_epoch_end)
         self._load_hook: RemovableHandle | None = None
-        self._position = 0
-        """Among the Trainer's pruning callbacks. The first saves the masks of all."""
         self._start_afresh()
 
-    def _checked_method(self, given: Any, dim: int | None, norm: float | None) -> Any:
+    def _checked_method(self, given: Any, dim: int | None, norm: Any) -> Any:
         """The method's class for global pruning, and otherwise a function that prunes one parameter."""
         if isinstance(given, type) and issubclass(given, prune.BasePruningMethod):
             if not self._use_global_unstructured:
@@ -126,6 +124,9 @@ class ModelPruning(Callback):
         self._first_values: dict[str, Tensor] | None = None
         self._final_masks: dict[str, Any] | None = None
         """As training left them, before they were removed."""
+        self._before_early_end: dict[str, Any] | None = None
+        """Masks and values from before the pruning of an epoch that was cut short. A resume goes back to them."""
+        self._is_resumed = False
         self._attention_outputs: list[nn.Module] = []
 
     # What is pruned
@@ -171,7 +172,6 @@ class ModelPruning(Callback):
         if stage == "fit":
             self._start_afresh()
             self._module = pl_module
-            self._position = next((i for i, each in enumerate(_pruners(trainer)) if each is self), 0)
             if not overrides(pl_module, "configure_model", Module):  # That builds the layers after this hook.
                 self._find_parameters(pl_module)
 
@@ -202,12 +202,15 @@ class ModelPruning(Callback):
             )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int) -> None:
+        self._undo_early_end(pl_module)
         masks.refresh(self._attention_outputs)  # Attention reads this layer's weights, and never calls it.
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._undo_early_end(pl_module)
         masks.refresh(self._attention_outputs)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        self._undo_early_end(pl_module)
         if self._prune_on_train_epoch_end:
             self._prune_if_due(trainer, pl_module)
 
@@ -216,7 +219,7 @@ class ModelPruning(Callback):
             self._prune_if_due(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
-        self._final_masks = self._saved_masks()
+        self._final_masks = masks.save(pl_module)
         if self._make_pruning_permanent:
             self.make_pruning_permanent(pl_module)
 
@@ -240,6 +243,10 @@ class ModelPruning(Callback):
         if not _at_epoch(self._apply_pruning, epoch) or not (amount := _at_epoch(self.amount, epoch)):
             return
         self._begin(trainer, module)  # A hook may have added this callback to a running Trainer.
+        first, *_ = pruners = _pruners(trainer)
+        if trainer.epoch_is_cut_short and first._before_early_end is None:
+            targets = [target for each in pruners for target in each._parameters_to_prune]
+            first._before_early_end = masks.save(module, in_full=targets)
         self.apply_pruning(_amount(self, "amount", amount))
         if _at_epoch(self._resets, epoch):
             self.apply_lottery_ticket_hypothesis()
@@ -279,35 +286,33 @@ class ModelPruning(Callback):
         """Replace every mask in the module by zeros in the parameter."""
         masks.remove_masks(module)
 
-    # Checkpoints
-
-    @property
-    def state_key(self) -> str:
-        return super().state_key + (f"#{self._position}" if self._position else "")
+    # Checkpoints. A Trainer may have several of these callbacks, which one ``state_key`` could not tell apart.
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         for key in ("state_dict", "current_model_state") if self._make_pruning_permanent else ():
             masks.fold_masks(pl_module, checkpoint.get(key, {}))
+        if "optimizer_states" in checkpoint and pl_module is self._module and self is _pruners(trainer)[0]:
+            checkpoint["pruning"] = {
+                "masks": masks.save(pl_module) if self._final_masks is None else self._final_masks,
+                "before_early_end": self._before_early_end,
+                "first_values": [each._first_values for each in _pruners(trainer)],
+            }
 
-    def _saved_masks(self) -> dict[str, Any]:
-        if self._module is None or self._position:
-            return {}
-        # A resume undoes the pruning of an epoch that was cut short, and needs all values from before it.
-        trainer = self._module.trainer
-        targets = [target for each in _pruners(trainer) for target in each._parameters_to_prune]
-        return masks.save(self._module, in_full=targets if trainer.epoch_is_cut_short else ())
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
+        if "pruning" not in checkpoint or self is not _pruners(trainer)[0]:
+            return
+        self._refuse_shards(pl_module)
+        saved = checkpoint["pruning"]
+        masks.restore(pl_module, saved["masks"])
+        self._before_early_end, self._is_resumed = saved["before_early_end"], True
+        for each, values in zip(_pruners(trainer), saved["first_values"], strict=False):
+            each._first_values = values
 
-    def state_dict(self) -> dict[str, Any]:
-        saved = self._saved_masks() if self._final_masks is None else self._final_masks
-        return {"masks": saved, "first_values": self._first_values}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._first_values = state_dict["first_values"]
-        if self._module is None:  # The process that spawned the ranks.
-            self._final_masks = state_dict["masks"]
-        else:
-            self._refuse_shards(self._module)
-            masks.restore(self._module, state_dict["masks"])
+    def _undo_early_end(self, module: Module) -> None:
+        """Called once a resumed run goes on with that epoch. One with nothing left to train stays pruned."""
+        if self._is_resumed:
+            masks.restore(module, self._before_early_end or {})
+            self._before_early_end, self._is_resumed = None, False
 
 
 def _pruners(trainer: Trainer) -> list[ModelPruning]:

@@ -113,9 +113,10 @@ class SpikeDetection(Callback):
 
 def _loss_over_ranks(trainer: Trainer, outputs: Any) -> float | None:
     """What one process would compute for all ranks' batches together. None if no rank has a loss."""
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-    weight = 0.0
-    if isinstance(loss, Tensor) and not trainer.batch_is_borrowed:
-        weight = loss_weight(outputs, trainer.metrics.samples_in_batch() or 1)
-    total, weights = trainer.strategy.sum_data_parallel([weight * loss.item() if weight else 0.0, weight])
+    loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    mine = [0.0, 0.0]
+    has_loss = isinstance(loss, Tensor) and not trainer.batch_is_borrowed
+    if has_loss and (weight := loss_weight(outputs, trainer.metrics.samples_in_batch() or 1)):
+        mine = [weight * float(loss.detach()), weight]
+    total, weights = trainer.strategy.sum_data_parallel(mine)
     return total / weights if weights else None

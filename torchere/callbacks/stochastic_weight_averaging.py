@@ -79,6 +79,8 @@ class StochasticWeightAveraging(Callback):
         self._latest_update_epoch = -1
         self._average: AveragedCopy | None = None
         self._saved_average: dict[str, Tensor] | None = None
+        self._lightnings_scheduler: dict[str, Any] | None = None
+        """In a checkpoint of Lightning's, the callback holds the scheduler's state."""
         self._trained_weights: dict[str, Tensor] | None = None
         """Those that the average replaced as training ended. A resumed run goes on from them."""
 
@@ -129,9 +131,9 @@ class StochasticWeightAveraging(Callback):
             trainer.max_epochs = int(self._max_epochs) + 1
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        if self._trained_weights is not None:
+        if self._trained_weights is not None and trainer.ckpt_path:
             _load_parameters(pl_module, self._trained_weights)
-            self._trained_weights = None
+        self._trained_weights = None
         if self.n_averaged is not None:  # On a resume, the Trainer then loads the scheduler's state.
             self._replace_schedulers(trainer, is_restored=bool(trainer.ckpt_path))
 
@@ -150,7 +152,7 @@ class StochasticWeightAveraging(Callback):
             self._begin_batch_norm_epoch(trainer, pl_module)
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if not pl_module.automatic_optimization and self._is_measuring(trainer):  # Such a step makes its own update.
+        if self._is_measuring(trainer) and not _can_stop_learning(trainer):  # So its updates are undone.
             self.transfer_weights(self._average_of(pl_module), pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
@@ -191,15 +193,15 @@ class StochasticWeightAveraging(Callback):
 
     def _replace_schedulers(self, trainer: Trainer, is_restored: bool) -> None:
         """With ``is_restored``, the optimizer's groups and their rates are still to come from the checkpoint."""
-        groups, rates = trainer.optimizers[0].param_groups, self._swa_lrs
-        if not isinstance(rates, list):
-            rates = [rates] * len(groups)
-        elif len(rates) < len(groups) or (len(rates) > len(groups) and not is_restored):
+        groups = trainer.optimizers[0].param_groups
+        rates: Any = self._swa_lrs if isinstance(self._swa_lrs, list) else [self._swa_lrs] * len(groups)
+        if len(rates) < len(groups) or (len(rates) > len(groups) and not is_restored):
             check.reject(self, "swa_lrs", rates, f"give one float, or one for each of the {len(groups)} groups.")
         rates = rates[: len(groups)]
         for group, rate in zip(groups, rates, strict=True):
             group["initial_lr"] = rate
         scheduler = SWALR(trainer.optimizers[0], rates, self._annealing_epochs, self._annealing_strategy)
+        vars(scheduler).update(self._lightnings_scheduler or {})
         trainer.lr_scheduler_configs = [SchedulerConfig(scheduler)]
 
     # The average
@@ -253,6 +255,7 @@ class StochasticWeightAveraging(Callback):
             self.n_averaged, self._latest_update_epoch = torch.tensor(count), state_dict["latest_update_epoch"]
             self._saved_average = state_dict["average_model_state"]
             self._trained_weights = state_dict.get("trained_weights")
+            self._lightnings_scheduler = state_dict.get("scheduler_state")
 
     # Batch norm
 
@@ -264,7 +267,7 @@ class StochasticWeightAveraging(Callback):
         self.transfer_weights(self._average_of(module), module)
         self.reset_batch_norm_and_save_state(module)
         self._changes.callback(self.reset_momenta)
-        if module.automatic_optimization:
+        if _can_stop_learning(trainer):
             self._changes.callback(batch_norm_epoch.stop_learning(module))
             trainer.updates.has_had_a_loss = True  # Or a run that resumes here would be told that its step has none.
 
@@ -278,6 +281,11 @@ class StochasticWeightAveraging(Callback):
     def reset_momenta(self) -> None:
         for layer, momentum in self.momenta.items():
             layer.momentum = momentum
+
+
+def _can_stop_learning(trainer: Trainer) -> bool:
+    """A manual step makes its own updates, and a replica would not run the step that is assigned to the module."""
+    return trainer.lightning_module.automatic_optimization and trainer.strategy.runs_originals
 
 
 def _parameters_of(module: nn.Module) -> dict[str, Tensor]:

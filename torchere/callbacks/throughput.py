@@ -55,18 +55,16 @@ class ThroughputMonitor(Callback):
 
     def _start_afresh(self) -> None:
         self._totals: dict[str, _Totals] = defaultdict(_Totals)
-        self._evaluated: dict[str, int] = defaultdict(int)
-        """Batches over all passes of a stage, which are its steps in the logs."""
         self._windows: dict[str, Throughput] = {}
         self._read_at: dict[str, float] = {}
         self._batches_in_pass = 0
         self._has_warned = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"train": asdict(self._totals["train"]), "validated": self._evaluated["validate"]}
+        return {"train": asdict(self._totals["train"])}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._totals["train"], self._evaluated["validate"] = _Totals(**state_dict["train"]), state_dict["validated"]
+        self._totals["train"] = _Totals(**state_dict["train"])
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         if not trainer.global_step:
@@ -114,18 +112,17 @@ class ThroughputMonitor(Callback):
         strategy = trainer.strategy
         given = self.kwargs.get("available_flops")
         self.available_flops = given or get_available_flops(strategy.root_device, strategy.compute_dtype)
-        options = self.kwargs | {"available_flops": self.available_flops, "world_size": strategy.data_parallel_size}
-        self._windows[stage], self._read_at[stage] = Throughput(**options), time.perf_counter()
-        self._batches_in_pass = 0
+        options: dict[str, Any] = self.kwargs | {"available_flops": self.available_flops}
+        self._windows[stage] = Throughput(world_size=strategy.data_parallel_size, **options)
+        self._read_at[stage], self._batches_in_pass = time.perf_counter(), 0
 
     def _end_evaluation_batch(self, trainer: Trainer, stage: str, batch: Any) -> None:
         if trainer.sanity_checking:
             return
         self._count(trainer, stage, batch)
-        self._evaluated[stage] += 1
         self._batches_in_pass += 1
         if is_logged(trainer, self._batches_in_pass):
-            self._write(trainer, stage, self._evaluated[stage])
+            self._write(trainer, stage, self._totals[stage].batches)
 
     def _count(self, trainer: Trainer, stage: str, batch: Any) -> None:
         if not trainer.is_global_zero or trainer.batch_is_borrowed:

@@ -29,4 +29,4 @@ def measure_flops(
     finally:
         for parameter, gradient in gradients:
             parameter.grad = gradient
-    return counter.get_total_flops()
+    return int(counter.get_total_flops())
