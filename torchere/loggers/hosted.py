@@ -39,7 +39,7 @@ class HostedLogger(BuiltInLogger):
         self._run_id = run_id
         self._has_given_id = run_id is not None
         self._experiment: Any = None
-        self._awaits_checkpoint = False
+        self._expects_state = self._awaits_checkpoint = False
         self._held_calls: list[Callable[[], None]] = []
         self._checkpoint_io: CheckpointIO | None = None
         self._checkpoint_callbacks: list[Any] = []
@@ -83,11 +83,12 @@ class HostedLogger(BuiltInLogger):
         _ = self.experiment
 
     def expect_state(self) -> None:
-        self._awaits_checkpoint = self._run_id is None
+        self._expects_state = True
 
     def open(self, ranks: Ranks) -> None:
         self._writes = ranks.is_global_zero
         self._checkpoint_io = getattr(ranks, "checkpoint_io", None)
+        self._awaits_checkpoint, self._expects_state = self._expects_state and self._run_id is None, False
         if not self._awaits_checkpoint:
             self._start()
         state = ranks.broadcast(self.state_dict() if self.writes else {})
