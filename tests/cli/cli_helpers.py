@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
+from cli_program import Regressor, Samples
 
 from torchere.cli import LightningCLI
 
-from cli_program import Regressor, Samples
 from reference import QUIET
 
 DEFAULTS = QUIET | {"accelerator": "cpu", "max_epochs": 1}

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from cli_helpers import assert_same_weights, command, error_of
+from cli_program import Injected, Regressor, Samples, Shape
 
 import torchere as pl
 from torchere.cli import instantiate_module
-
-from cli_helpers import assert_same_weights, command, error_of
-from cli_program import Injected, Regressor, Samples, Shape
 
 INJECTED = """--model.activation=torch.nn.LeakyReLU --model.activation.negative_slope=0.3 --model.shape.width=5
 --model.optimizer=SGD --model.optimizer.lr=0.02 --model.sizes=[3,4]""".split()  # noqa: SIM905

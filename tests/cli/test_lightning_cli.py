@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from cli_helpers import DEFAULTS, assert_same_weights, command
+from cli_program import Regressor, Samples
 from jsonargparse import lazy_instance
 
 import torchere as pl
 from torchere.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from torchere.cli import LightningCLI, ReduceLROnPlateau, SaveConfigCallback, instantiate_class
 
-from cli_helpers import DEFAULTS, assert_same_weights, command
-from cli_program import Regressor, Samples
 from jobs import PYTHON, run
 
 

@@ -5,17 +5,17 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import cli_program
 import pytest
 import torch
 import yaml
+from cli_helpers import DEFAULTS, assert_same_weights, command
 
 from torchere.callbacks import ModelCheckpoint
 from torchere.cli import LightningArgumentParser
 from torchere.cli.class_paths import built_in_classes
 from torchere.loggers import CSVLogger
 
-import cli_program
-from cli_helpers import DEFAULTS, assert_same_weights, command
 from jobs import PYTHON, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::jsonargparse")
@@ -85,7 +85,6 @@ REQUIRED = {
         "GradientAccumulationScheduler": {"scheduling": {1: 2}},
         "LambdaCallback": {},
         "LearningRateFinder": {},
-        "ModelPruning": {"pruning_fn": "l1_unstructured"},
         "OnExceptionCheckpoint": {"dirpath": "."},
         "RichModelSummary": {},
         "RichProgressBar": {},
@@ -118,6 +117,11 @@ def test_paths_are_translated_in_flags_and_nested_files_but_not_in_text(mode):
     cli = command("--trainer=lightning.yaml", *flags, f"--model.note={path}", parser_kwargs={"parser_mode": mode})
     assert (type(cli.trainer.logger), type(cli.trainer.checkpoint_callback)) == (CSVLogger, ModelCheckpoint)
     assert cli.model.hparams.note == path
+
+
+def test_a_pruning_method_is_saved_as_its_name():
+    cli = command("--trainer.callbacks=ModelPruning", "--trainer.callbacks.pruning_fn=l1_unstructured")
+    assert "pruning_fn: l1_unstructured" in cli.parser.dump(cli.config)
 
 
 def test_a_later_config_may_put_a_default_back():

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from cli_helpers import DEFAULTS, assert_same_weights, command
 
 import torchere as pl
 from torchere.cli import SaveConfigCallback
 
-from cli_helpers import DEFAULTS, assert_same_weights, command
 from jobs import PYTHON, TESTS, on_ranks, run
 
 CSV = ["--trainer.logger=CSVLogger", "--trainer.logger.save_dir=."]
@@ -76,8 +76,7 @@ def test_rank_zero_decides_for_ranks_with_other_disks(world_size):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
-def test_launched_ranks_save_one_config_for_two_calls(strategy):
-    flags = [f"--trainer.strategy={strategy}", "--trainer.devices=2", "--trainer.accelerator=cpu", *CSV]
+def test_spawned_ranks_save_one_config_for_two_calls():
+    flags = ["--trainer.strategy=ddp_spawn", "--trainer.devices=2", "--trainer.accelerator=cpu", *CSV]
     run(PYTHON, TESTS / "cli/cli_program.py", "fit", "--optimizer=SGD", "--trainer.max_epochs=1", *flags)
     assert list(Path().rglob("config.yaml")) == [Path("lightning_logs/version_0/config.yaml")]

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import pytest
-
-import torchere as pl
-
 from cli_helpers import command, error_of
 from cli_program import Injected
+
+import torchere as pl
 
 
 @pytest.mark.parametrize(
@@ -19,7 +18,7 @@ from cli_program import Injected
         ("--optimizer=Adam --optimizer.weight_decy=0.1", "weight_decy", "weight_decay"),
         ("--trainer.callbacks+=EarlyStopping --trainer.callbacks.patiense=1", "patiense", "patience"),
         ("--trainer.callbacks+=EarlyStoping", "EarlyStoping", "EarlyStopping"),
-        ("--optimizer=torch.optim.Adamw", "Adamw", "Adam"),
+        ("--optimizer=torch.optim.Adamw", "Adamw", "AdamW"),
         ('--trainer.strategy={"class_path":"DDPStrategy","init_args":{"timeot":1}}', "timeot", "timeout"),
     ],
 )
@@ -44,7 +43,10 @@ def test_in_a_flag(flags, wrong, right, capsys):
             "{class_path: AsyncCheckpointIO, init_args: {checkpointio: null}}}}]}",
             "'checkpointio'. Did you mean 'checkpoint_io'?",
         ),
-        ("trainer: {logger: {class_path: CSVLogger, init_arg: {save_dir: a}}}", "'init_arg'. Did you mean 'init_args'?"),
+        (
+            "trainer: {logger: {class_path: CSVLogger, init_arg: {save_dir: a}}}",
+            "'init_arg'. Did you mean 'init_args'?",
+        ),
         ("trainer: {callbacks: [{classpath: Timer}]}", "'classpath'. Did you mean 'class_path'?"),
         ("trainer: {callbacks: [{class_path: Timer, duration: 1}]}", "'duration'. A class's arguments go under"),
         ("trainer: {logger: lightning.pytorch.loggers.CsvLogger}", "CsvLogger. Did you mean 'CSVLogger'?"),

@@ -23,7 +23,7 @@ def stored_arguments(path: Location, weights_only: bool | None) -> dict[str, Any
         return {}
     if not isinstance(checkpoint, dict) or checkpoint.get("hparams_name") not in (None, "kwargs"):
         return {}  # They are the items of one argument.
-    stored = checkpoint.get("hparams_plain", checkpoint.get("hyper_parameters", {}))
+    stored = checkpoint.get("hparams_plain", checkpoint.get("hyper_parameters")) or {}
     return {name: from_plain(value) for name, value in stored.items() if name != INSTANTIATOR}
 
 

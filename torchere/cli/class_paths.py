@@ -49,20 +49,28 @@ def built_in_classes() -> dict[str, type]:
     """By Lightning's name. This imports the lazy ones, for jsonargparse knows only the subclasses that exist."""
     found = {}
     for name, source in _sources().items():
-        if source.place in (*_PACKAGES, "plugins.environments", "tuner"):
+        if source.place.partition(".")[0] in (*_PACKAGES, "tuner") or source.place.startswith("alias.bars"):
             with suppress(ImportError, AttributeError):  # It needs a library that is not installed.
                 # Source.load moves a class to Lightning's module, which only the alias can import.
                 found[name] = source.load() if is_aliased() else resolve_name(_path(source))
     return {name: cls for name, cls in found.items() if isinstance(cls, type)}
 
 
+def _unambiguous(short_name: str) -> str:
+    """jsonargparse looks among subclasses for one of this name. So it misses a second name, and may find two bars."""
+    if short_name == "ProgressBar":  # Lightning's draws nothing.
+        return "torchere.callbacks.ProgressBar"
+    if (cls := built_in_classes().get(short_name)) is None or short_name in _BASE_CLASSES:
+        return short_name
+    source = _sources()[short_name]
+    return _path(source) if cls.__name__ != short_name or source.place.startswith("alias.") else short_name
+
+
 def own_path(name: str) -> str:
     """The path to import for a class that a config names. What is not Lightning's comes back as it is."""
     module, _, last = name.rpartition(".")
     if not module:
-        cls = built_in_classes().get(name)
-        is_renamed = cls is not None and cls.__name__ != name and name not in _BASE_CLASSES
-        return _path(_sources()[name]) if is_renamed else name
+        return _unambiguous(name)
     if module.partition(".")[0] not in names.PACKAGES:
         return name
     offered = names.offered_by(module)

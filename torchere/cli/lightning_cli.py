@@ -99,7 +99,8 @@ class LightningCLI:
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         """Makes the main parser, and that of each subcommand."""
         header = f"lightning.pytorch=={INTERFACE_VERSION}" if is_aliased() else f"torchere=={__version__}"
-        parser = self.parser_class(**{"dump_header": [header]} | kwargs)
+        kwargs.setdefault("dump_header", [header])
+        parser = self.parser_class(**kwargs)
         parser.add_argument("-c", "--config", action="config", help="A YAML or JSON file. Later ones take precedence.")
         return parser
 

@@ -7,11 +7,12 @@ here holds at any depth.
 import sys
 from argparse import SUPPRESS
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+import yaml
 from torch.optim import Optimizer
 
 from torchere.callbacks import Callback
@@ -71,7 +72,8 @@ class LightningArgumentParser(ArgumentParser):
     ) -> None:
         require_jsonargparse()
         _prepare_jsonargparse()
-        kwargs["parser_mode"] = translating_mode(kwargs.get("parser_mode", "yaml"))
+        self._given_mode = kwargs.get("parser_mode", "yaml")
+        kwargs["parser_mode"] = translating_mode(self._given_mode)
         kwargs.setdefault("allow_abbrev", False)  # Or a wrong --model.lr would set --model.lr_decay.
         super().__init__(*args, description=description, env_prefix=env_prefix, default_env=default_env, **kwargs)
         self.callback_keys: list[str] = []
@@ -141,12 +143,14 @@ class LightningArgumentParser(ArgumentParser):
 
     # jsonargparse's methods
 
-    def add_class_arguments(  # type: ignore[override]
+    def add_class_arguments(
         self, class_type: type, nested_key: str | None = None, *args: Any, **kwargs: Any
     ) -> list[str]:
         skip, prefix = set(kwargs.pop("skip", None) or ()), f"{nested_key}." if nested_key else ""
         retyped = {each.name: each for each in signatures.retyped_parameters(class_type) if each.name not in skip}
-        added = super().add_class_arguments(class_type, nested_key, *args, skip=skip | set(retyped), **kwargs)
+        added: list[str] = super().add_class_arguments(
+            class_type, nested_key, *args, skip=skip | set(retyped), **kwargs
+        )
         name = getattr(class_type, "__name__", "")
         self._class_name = self._class_name if nested_key else name
         group = (self.groups or {}).get(nested_key or name, self)
@@ -178,7 +182,13 @@ class LightningArgumentParser(ArgumentParser):
         words = list(sys.argv[1:] if args is None else args)
         with self._parsing():
             is_text = all(isinstance(word, str) for word in words)  # jsonargparse says so if it is not.
-            return super().parse_args(list(translated_flags(words)) if is_text else words, *more, **kwargs)
+            config = super().parse_args(list(translated_flags(words)) if is_text else words, *more, **kwargs)
+            for key in ("trainer.accelerator", "trainer.strategy", "trainer.profiler"):
+                # These may be strings, so jsonargparse keeps a class with a wrong key as text. This shows the error.
+                if isinstance(text := config.get(key), str) and text.startswith("{"):
+                    with suppress(yaml.YAMLError):
+                        self.parse_object({key: yaml.safe_load(text)}, defaults=False)
+            return config
 
     def parse_object(self, obj: Namespace | dict[str, Any], *args: Any, **kwargs: Any) -> Namespace:
         with self._parsing():
@@ -195,6 +205,12 @@ class LightningArgumentParser(ArgumentParser):
                 self.error(str(error), error)
             except UnicodeDecodeError as error:
                 self.error(f"A config file is not {error.encoding} text. Save it in that encoding.", error)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A spawned rank gets its parser by pickle, and has made none."""
+        vars(self).update(state)
+        _prepare_jsonargparse()
+        translating_mode(self._given_mode)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         owner = self._class_name or getattr(self, "subcommand", self.prog)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch.nn.parallel import DistributedDataParallel
 
+from torchere.callbacks import Callback
 from torchere.cli.class_paths import built_in_classes
 from torchere.cli.requirement import ArgumentParser
 from torchere.plugins import CheckpointIO, PrecisionPlugin
@@ -16,6 +17,7 @@ from torchere.plugins.environments import ClusterEnvironment
 from torchere.trainer import Trainer
 
 _Plugin = PrecisionPlugin | ClusterEnvironment | CheckpointIO
+_PruningMethod = Literal["l1_unstructured", "random_unstructured", "ln_structured", "random_structured"]
 _Batches = int | float | None  # As a float, 1 batch would become 1.0, which is all of them.
 
 _TYPES: dict[str, dict[str, Any]] = {
@@ -29,6 +31,7 @@ _TYPES: dict[str, dict[str, Any]] = {
         "model_registry": str | None,
     },
     "ModelCheckpoint": {"save_last": bool | Literal["link"] | None},
+    "ModelPruning": {"pruning_fn": _PruningMethod | Callable[..., Any]},  # A callable would not be saved as its name.
     "PyTorchProfiler": {"sort_by_key": str | None},
     "FSDPStrategy": {"cpu_offload": bool | None},
 }
@@ -55,19 +58,8 @@ _OF_TORCHS_DDP = {
     if name not in ("module", "device_ids")
 }
 
-_RICH_THEME = {
-    **dict.fromkeys(("description", "batch_progress"), ""),
-    **dict.fromkeys(("progress_bar", "progress_bar_finished", "progress_bar_pulse"), "#6206E0"),
-    "time": "dim",
-    "processing_speed": "dim underline",
-    "metrics": "italic",
-    "metrics_text_delimiter": " ",
-    "metrics_format": ".3f",
-}
-
 _EXTRAS: dict[str, dict[str, Extra]] = {
-    "TQDMProgressBar": _extras(process_position=0, leave=False),
-    "RichProgressBar": _extras("console_kwargs", leave=False, theme=_RICH_THEME),
+    "LambdaCallback": {name: Extra(None, Callable | None) for name in vars(Callback) if name.startswith("on_")},
     "WeightAveraging": _extras("avg_fn multi_avg_fn"),
     "TensorBoardLogger": _extras("purge_step", comment="", max_queue=10, flush_secs=120, filename_suffix=""),
     "WandbLogger": _extras(

@@ -27,6 +27,7 @@ def suggestion(wrong: str, known: Collection[str]) -> str:
     last = wrong.rpartition(".")[2]
     matches = (
         [name for name in known if name.startswith(wrong) and name != wrong]
+        or [name for name in known if name.lower() == wrong.lower()]
         or difflib.get_close_matches(wrong, known, n=1, cutoff=0.85)
         or [name for name in known if name.rpartition(".")[2] == last]
         or difflib.get_close_matches(wrong, known, n=1)
@@ -56,9 +57,14 @@ def noting_strays() -> Iterator[None]:
         _strays.reset(token)
 
 
+def _is_spec_key(key: Any) -> bool:
+    """Or nearly."""
+    return bool(difflib.get_close_matches(str(key), _SPEC_KEYS, cutoff=0.9))
+
+
 def note_strays(config: Any) -> None:
     """Such keys are fine in a plain dict, so they are held against a config only if it fails to parse."""
-    if isinstance(config, dict) and (notes := _strays.get()) is not None and config.keys() & _SPEC_KEYS:
+    if isinstance(config, dict) and (notes := _strays.get()) is not None and any(map(_is_spec_key, config)):
         for key in map(str, config.keys() - _SPEC_KEYS):
             fix = suggestion(key, _SPEC_KEYS) or " A class's arguments go under 'init_args'."
             notes[key] = f"The entry for {config.get('class_path', 'a class')} has no option {key!r}.{fix}"
