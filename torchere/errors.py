@@ -13,8 +13,31 @@ class ConfigurationError(ValueError):
     """The program asks for something that cannot work. The message names the cause and the fix."""
 
 
+# Programs that were written for Lightning catch some of these mistakes by another of Python's classes.
+
+
+class WrongType(ConfigurationError, TypeError):
+    """An argument is no object of the kind that is needed."""
+
+
+class WrongDefinition(ConfigurationError, RuntimeError):
+    """The methods of a module or a callback do not fit the way in which they are to be called."""
+
+
+class NoTrainer(ConfigurationError, RuntimeError):
+    """The module was asked for its Trainer, before it was passed to one."""
+
+
+class NoModel(WrongType, AttributeError):
+    """The Trainer was asked for something that needs a model, before it was given one."""
+
+
 class CheckpointError(RuntimeError):
     """A checkpoint could not be written, read or applied."""
+
+
+class NoSuchCheckpoint(CheckpointError, ValueError):
+    """``"best"`` or ``"last"`` names no file."""
 
 
 class RankError(RuntimeError):
@@ -34,12 +57,12 @@ class Preempted(SystemExit):
         super().__init__(code)
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, pointing at the line of the user's program that led here."""
     level = 1
     while sys._getframe(level - 1).f_code.co_filename.startswith(_PACKAGE):
         level += 1
-    warnings.warn(message, UserWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def add_note(error: BaseException, note: str) -> None:

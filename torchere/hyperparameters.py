@@ -7,13 +7,15 @@ import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from torchere import changed_arguments, configs
 from torchere.errors import CheckpointError, ConfigurationError
+from torchere.internals.lightning_cli import INSTANTIATOR
 from torchere.large_values import abridged
 from torchere.plain_values import AttributeDict as AttributeDict
 from torchere.plain_values import NotPlainError, from_plain, to_plain
@@ -48,6 +50,10 @@ class HyperparametersMixin:
         """The values as they were saved, whatever has changed ``hparams`` since."""
         return AttributeDict(vars(self).get("_hparams_initial", {}))
 
+    def remove_ignored_hparams(self, ignore_list: Sequence[str]) -> None:
+        for name in ignore_list:
+            self.hparams.pop(name, None)
+
     def save_hyperparameters(
         self,
         *args: Any,
@@ -72,8 +78,7 @@ class HyperparametersMixin:
                     f"{type(self).__name__}(), which are: {', '.join(arguments)}."
                 )
         self.hparams.update({name: value for name, value in values.items() if name not in ignored})
-        for name in ignored:  # A base class may have saved it.
-            self.hparams.pop(name, None)
+        self.remove_ignored_hparams(ignored)  # A base class may have saved them.
         vars(self).update(_hparams_initial=copy.copy(self.hparams), _log_hyperparams=logger)
         if isinstance(arguments.get(self._hparams_name or ""), Namespace):
             vars(self)["_hparams_were_namespace"] = True
@@ -166,6 +171,15 @@ def checkpoint_entries(owner: HyperparametersMixin, prefix: str = "") -> dict[st
     return {prefix + key: value for key, value in entries.items()}
 
 
+def with_hparams_of(file: Any, checkpoint: Mapping[str, Any], prefix: str = "") -> Mapping[str, Any]:
+    """For ``construct``: the checkpoint, with a file's values in place of its hyperparameters if there is a file."""
+    if file is None:
+        return checkpoint
+    from torchere.hyperparameter_files import load_hparams
+
+    return {**checkpoint, f"{prefix}hyper_parameters": load_hparams(file)}
+
+
 def construct(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, Any], prefix: str = "") -> T:
     """Call ``cls`` with the hyperparameters in ``checkpoint``, of which ``overrides`` replace some."""
     signature = inspect.signature(cls.__init__)
@@ -179,6 +193,8 @@ def construct(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, 
             "file was written under `torchere run` and you trust it, pass weights_only=False."
         )
     values = {name: from_plain(value) for name, value in stored.items() if name not in overrides}
+    if INSTANTIATOR in values and whole in (None, "kwargs"):  # LightningCLI stored a config in place of objects.
+        return cast(T, import_module("torchere.cli.hyperparameters").rebuild(cls, values, overrides))
     passed = {} if whole in overrides else storable(values)[0]
     if whole in signature.parameters and whole != "kwargs":
         inner = {name: overrides.pop(name) for name in list(overrides) if name not in signature.parameters}

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from torchere.batches.nesting import children, is_sharded, rebuild, tensors_in
 from torchere.checkpoint_format import check_format, load_weights
-from torchere.errors import ConfigurationError, RankError, warn
+from torchere.errors import NoTrainer, RankError, warn
 from torchere.hooks import DataHooks, ModuleHooks
-from torchere.hyperparameters import HyperparametersMixin, construct
+from torchere.hyperparameters import HyperparametersMixin, construct, with_hparams_of
 from torchere.internals.compiler import never_compiled
 from torchere.plugins.io import TorchCheckpointIO, mapped, shards
 from torchere.plugins.io.base import Location
@@ -46,8 +46,10 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     example_input_array: Any = None
     """An input for ``forward``, for the model summary and for TensorBoard's graph."""
 
-    _trainer: Trainer | None = None
-    _compiled_logs: list[Any] | None = None
+    if TYPE_CHECKING:  # TorchScript would fail on these annotations.
+        _trainer: Trainer | None
+        _compiled_logs: list[Any] | None
+    _trainer = _compiled_logs = None
 
     # What a subclass defines
 
@@ -103,7 +105,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     @property
     def trainer(self) -> Trainer:
         if self._trainer is None:
-            raise ConfigurationError(f"This {type(self).__name__} has no trainer until it is passed to one.")
+            raise NoTrainer(f"This {type(self).__name__} has no trainer until it is passed to one.")
         return self._trainer
 
     @trainer.setter
@@ -154,8 +156,9 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """``print``, on rank 0 alone."""
+        bar = self._trainer and self._trainer.progress_bar_callback
         if self.global_rank == 0:
-            print(*args, **kwargs)
+            (bar.print if bar and getattr(bar, "is_enabled", False) else print)(*args, **kwargs)
 
     def log(
         self,
@@ -186,7 +189,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         if self._compiled_logs is not None and torch.compiler.is_compiling():
             value = value.detach().clone() if isinstance(value, Tensor) else value  # The graph may go on to change it.
             self._compiled_logs.append((name, value, options, batch_size, add_dataloader_idx))
-        elif self._trainer is not None:
+        elif self._trainer:
             self._trainer.metrics.log(name, value, options, batch_size, add_dataloader_idx)
         else:
             warn("self.log() records nothing here, because no Trainer is running this module.")
@@ -267,39 +270,63 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     # Outside a run
 
-    def freeze(self) -> None:
+    def freeze(self: M) -> M:
         self.requires_grad_(False).eval()
+        return self
 
-    def unfreeze(self) -> None:
+    def unfreeze(self: M) -> M:
         self.requires_grad_(True).train()
+        return self
 
     @classmethod
     def load_from_checkpoint(
         cls: type[M],
         checkpoint_path: Location,
-        map_location: torch.device | str | Callable[[Any, str], Any] | None = None,
-        hparams_file: None = None,
+        map_location: torch.device | str | Callable[[Any, str], Any] | Mapping[str, str] | None = None,
+        hparams_file: Location | None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> M:
         """Build the module from a checkpoint, on the CPU or on ``map_location``.
 
-        ``kwargs`` replace or add to the saved hyperparameters. ``weights_only=False`` lets the file run code.
+        ``hparams_file``, a YAML or CSV file, takes the place of the saved hyperparameters, and ``kwargs`` replace or
+        add to those. ``weights_only=False`` lets the file run code.
         """
-        if hparams_file is not None:
-            refuse("hparams_file", "Pass its contents as keywords: **yaml.safe_load(file).")
         read = partial(TorchCheckpointIO().load_checkpoint, checkpoint_path, weights_only)
         checkpoint = mapped.load_lazily(lambda: shards.read(read(), checkpoint_path))
         check_format(checkpoint, checkpoint_path)
-        module = construct(cls, checkpoint, kwargs)
+        module = construct(cls, with_hparams_of(hparams_file, checkpoint), kwargs)
         module.configure_model()
         mapped.call_hook(module.on_load_checkpoint, checkpoint)
-        load = partial(module.load_state_dict, strict=module.strict_loading if strict is None else strict)
+        load = partial(module.load_state_dict, strict=loads_strictly(module) if strict is None else strict)
         load_weights(module, mapped.borrow(checkpoint, "state_dict"), load, checkpoint_path)
+        if isinstance(map_location, Mapping):  # From where a tensor was saved, to where it goes.
+            map_location = map_location.get("cpu") or next(iter(map_location.values()), None)
         if callable(map_location):  # As for torch.load: it is given a storage, and returns one on its device, or None.
             map_location = getattr(map_location(torch.UntypedStorage(), "cpu"), "device", None)
         return module if map_location is None else module.to(map_location)
+
+    def to_onnx(self, file_path: Any = None, input_sample: Any = None, **kwargs: Any) -> Any:
+        """Export ``forward`` in evaluation mode, by ``torch.onnx.export``, which gets the keywords.
+
+        ``input_sample`` defaults to ``example_input_array``, and goes through the hooks that transfer a batch.
+        """
+        from torchere import export
+
+        return export.to_onnx(self, file_path, input_sample, kwargs)
+
+    def to_torchscript(
+        self,
+        file_path: Location | None = None,
+        method: str | None = "script",
+        example_inputs: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Like ``to_onnx``, by ``torch.jit.script`` or, with ``method="trace"``, by ``torch.jit.trace``."""
+        from torchere import export
+
+        return export.to_torchscript(self, file_path, method, example_inputs, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves the Trainer behind."""
@@ -307,6 +334,11 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         state.pop("_trainer", None)
         state.pop("_compiled_logs", None)
         return state
+
+
+def loads_strictly(module: Module) -> bool:
+    """In Lightning, None stands for the default."""
+    return module.strict_loading is None or bool(module.strict_loading)
 
 
 def _check_even_batches(trainer: Trainer, gathered: Any) -> None:

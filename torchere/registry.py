@@ -1,7 +1,7 @@
 """One table of names for accelerators, training types and precisions."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from typing import Any, TypeVar, overload
@@ -107,7 +107,7 @@ class Registry:
 
     def entry(self, name: str | int, kind: str | None = None) -> Entry:
         """What ``name`` is registered as. With ``kind``, a name of another kind is an error."""
-        found = self._find(name) or self._load(str(name))
+        found = self._find(name) or self._load(str(name)) or self._find(str(name).lower())
         if found and kind in (None, found.kind):
             return found
         names = self.names(kind)
@@ -137,6 +137,19 @@ class Registry:
 
     def __contains__(self, name: object) -> bool:
         return self._find(name) is not None or name in _installed()
+
+    def __getitem__(self, name: str) -> dict[str, Any]:
+        """The entry as Lightning's registries give it: a dict, with the class under the name of its kind."""
+        entry = self.entry(name)
+        return {
+            entry.kind: entry.cls,
+            f"{entry.kind}_name": entry.name,
+            "description": entry.description,
+            "init_params": entry.init_params,
+        }
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names())
 
     def names(self, kind: str | None = None) -> list[str]:
         """Those of one kind or of all, and those of installed plugins, whose kind only importing them would tell."""

@@ -40,5 +40,4 @@ def test_the_inner_parts_of_lightnings_trainer():
     trainer = pytest.importorskip("lightning.pytorch").Trainer(accelerator="cpu", logger=False)
     assert getattr(trainer, lightning.ACCELERATOR_CONNECTOR) is trainer._accelerator_connector
     assert getattr(trainer, lightning.CHECKPOINT_CONNECTOR) is trainer._checkpoint_connector
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    assert getattr(loop, lightning.DATA_SOURCE) is loop._data_source
+    assert getattr(trainer, lightning.LOGGER_CONNECTOR) is trainer._logger_connector

@@ -103,6 +103,14 @@ class Accelerator:
         """Make ``device`` this process's own, at the start of a run."""
         make_current(device)
 
+    def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
+        """Numbers that describe the device's load and memory at this moment."""
+        return (
+            dict(torch.get_device_module(self.device_type).memory_stats(device))
+            if has_streams(self.device_type)
+            else {}
+        )
+
     def random_state(self) -> dict[str, Any]:
         """The state of every generator that a step may draw from, as tensors and plain values."""
         state = host_random_state()

@@ -3,39 +3,55 @@
 from enum import Enum
 
 
-class _Named(str, Enum):
+class LightningEnum(str, Enum):
     def __str__(self) -> str:
         return str(self.value)
 
 
-class TrainerFn(_Named):
+class TrainerFn(LightningEnum):
     FITTING = "fit"
     VALIDATING = "validate"
     TESTING = "test"
     PREDICTING = "predict"
 
 
-class RunningStage(_Named):
+class RunningStage(LightningEnum):
     TRAINING = "train"
     SANITY_CHECKING = "sanity_check"
     VALIDATING = "validate"
     TESTING = "test"
     PREDICTING = "predict"
 
+    @property
+    def evaluating(self) -> bool:
+        return self.value in ("validate", "test", "sanity_check")
 
-class TrainerStatus(_Named):
+    @property
+    def dataloader_prefix(self) -> str:
+        return "val" if self.value in ("validate", "sanity_check") else str(self.value)
+
+
+class TrainerStatus(LightningEnum):
     INITIALIZING = "initializing"
     RUNNING = "running"
     FINISHED = "finished"
     INTERRUPTED = "interrupted"
 
 
-class GradClipAlgorithmType(_Named):
+class GradClipAlgorithmType(LightningEnum):
     VALUE = "value"
     NORM = "norm"
 
+    @classmethod
+    def supported_types(cls) -> list[str]:
+        return [member.value for member in cls]
 
-class WriteInterval(_Named):
+    @classmethod
+    def supported_type(cls, val: str) -> bool:
+        return val in cls.supported_types()
+
+
+class WriteInterval(LightningEnum):
     BATCH = "batch"
     EPOCH = "epoch"
     BATCH_AND_EPOCH = "batch_and_epoch"

@@ -1,13 +1,32 @@
 """Small functions that libraries import from Lightning."""
 
 import functools
+import gc
 import inspect
 import logging
-from collections.abc import Callable
+import math
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
+import torch
+from torch import nn
+
+from torchere.alias.base_classes import PossibleUserWarning
+from torchere.batches.nesting import map_tensors
+from torchere.callbacks import Callback
+from torchere.datamodule import DataModule
+from torchere.errors import ConfigurationError
+from torchere.hooks import overrides
+from torchere.module import Module
+from torchere.plugins.io.base import Location
+from torchere.plugins.io.torch_io import file_system
 from torchere.rank_zero import rank_zero_only
+from torchere.seed import host_random_state, seed_everything, set_host_random_state, workers_are_seeded
 from torchere.utilities import rank_zero_warn
 
 
@@ -50,3 +69,85 @@ def rank_zero_experiment(getter: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return getter(logger) if rank_zero_only.rank == 0 else _NoExperiment()
 
     return experiment
+
+
+def disable_possible_user_warnings(module: str = "") -> None:
+    warnings.filterwarnings("ignore", module=module, category=PossibleUserWarning)
+
+
+def is_overridden(method_name: str, instance: object | None = None, parent: type | None = None) -> bool:
+    if instance is None:
+        return False
+    parent = parent or next((base for base in (Module, DataModule, Callback) if isinstance(instance, base)), None)
+    if parent is not None and not hasattr(instance, method_name):
+        return False
+    if parent is None or not hasattr(parent, method_name):
+        raise ConfigurationError(f"is_overridden({method_name!r}): pass a parent class that has this method.")
+    return overrides(instance, method_name, parent)
+
+
+def is_param_in_hook_signature(
+    hook_fx: Callable[..., Any], param: str, explicit: bool = False, min_args: int | None = None
+) -> bool:
+    """Unless ``explicit``, ``*args`` counts too. So do ``min_args`` positional parameters, whatever their names."""
+    described = inspect.getfullargspec(hook_fx)
+    names = [name for name in described.args if name != "self"]
+    return param in names or bool(described.varargs and not explicit) or len(names) >= (min_args or math.inf)
+
+
+def is_picklable(obj: object) -> bool:
+    try:
+        pickle.dumps(obj)
+    except Exception:  # Each kind of object fails in a way of its own.
+        return False
+    return True
+
+
+def isolate_rng(include_cuda: bool = True) -> AbstractContextManager[None]:
+    """What is drawn inside leaves no trace in the global generators."""
+    return _isolated(range(torch.cuda.device_count()) if include_cuda and torch.cuda.is_initialized() else ())
+
+
+@contextmanager
+def _isolated(gpus: Iterable[int]) -> Iterator[None]:
+    state = host_random_state()
+    try:
+        with torch.random.fork_rng(devices=list(gpus)):
+            yield
+    finally:
+        set_host_random_state(state)
+
+
+def reset_seed() -> None:
+    """Seed again as the latest ``seed_everything`` did, if there was one."""
+    if "PL_GLOBAL_SEED" in os.environ:
+        seed_everything(workers=workers_are_seeded(), verbose=False)
+
+
+def find_shared_parameters(module: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has several."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def set_shared_parameters(module: nn.Module, shared_params: list[list[str]]) -> nn.Module:
+    """Tie each group of names to the parameter of its first."""
+    for first, *others in shared_params:
+        for path, _, name in (other.rpartition(".") for other in others):
+            setattr(module.get_submodule(path), name, module.get_parameter(first))
+    return module
+
+
+def recursive_detach(in_dict: Any, to_cpu: bool = False) -> Any:
+    return map_tensors(in_dict, lambda tensor: tensor.detach().cpu() if to_cpu else tensor.detach())
+
+
+def garbage_collection_cuda() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def get_filesystem(path: Location, **kwargs: Any) -> Any:
+    return file_system(path, kwargs or None)[0]

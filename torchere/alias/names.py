@@ -1,8 +1,9 @@
 """Lightning's modules, the names in each, and where torchere has them."""
 
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from torchere.alias.missing import missing_class
 
@@ -44,6 +45,7 @@ _IN_BOTH: Table = {
     "utilities.rank_zero": {
         "utilities": "rank_zero_info rank_zero_only rank_zero_warn",
         "alias.functions": "rank_prefixed_message rank_zero_debug rank_zero_deprecation",
+        "/builtins": "LightningDeprecationWarning=DeprecationWarning",
     },
     "utilities.warnings": {"alias.base_classes": "PossibleUserWarning"},
 }
@@ -58,44 +60,60 @@ _ENVIRONMENTS = {
 
 _PYTORCH: Table = _IN_BOTH | {
     "": {"": "Callback LightningDataModule LightningModule Trainer seed_everything"},
-    "callbacks.batch_size_finder": {_MISSING: "BatchSizeFinder"},
+    "accelerators": {"": "AcceleratorRegistry=StrategyRegistry"},
+    "callbacks.batch_size_finder": {"tuner": "BatchSizeFinder"},
     "callbacks.callback": {"callbacks": "Callback"},
-    "callbacks.device_stats_monitor": {_MISSING: "DeviceStatsMonitor"},
-    "callbacks.early_stopping": {"callbacks": "EarlyStopping"},
-    "callbacks.finetuning": {_MISSING: "BackboneFinetuning BaseFinetuning"},
-    "callbacks.gradient_accumulation_scheduler": {_MISSING: "GradientAccumulationScheduler"},
-    "callbacks.lambda_function": {_MISSING: "LambdaCallback"},
-    "callbacks.lr_finder": {_MISSING: "LearningRateFinder"},
+    "callbacks.checkpoint": {"callbacks": "Checkpoint"},
+    "callbacks.device_stats_monitor": {"callbacks": "DeviceStatsMonitor"},
+    "callbacks.early_stopping": {"callbacks": "EarlyStopping EarlyStoppingReason"},
+    "callbacks.finetuning": {"callbacks": "BackboneFinetuning BaseFinetuning"},
+    "callbacks.gradient_accumulation_scheduler": {"callbacks": "GradientAccumulationScheduler"},
+    "callbacks.lambda_function": {"callbacks": "LambdaCallback"},
+    "callbacks.lr_finder": {"tuner": "LearningRateFinder"},
     "callbacks.lr_monitor": {"callbacks": "LearningRateMonitor"},
     "callbacks.model_checkpoint": {"callbacks": "ModelCheckpoint"},
     "callbacks.model_summary": {"callbacks": "ModelSummary"},
-    "callbacks.on_exception_checkpoint": {_MISSING: "OnExceptionCheckpoint"},
+    "callbacks.on_exception_checkpoint": {"callbacks": "OnExceptionCheckpoint"},
     "callbacks.prediction_writer": {"callbacks": "BasePredictionWriter", "alias.enums": "WriteInterval"},
-    "callbacks.progress.progress_bar": {"alias.base_classes": "ProgressBar"},
-    "callbacks.progress.rich_progress": {"callbacks": "RichProgressBar"},
-    "callbacks.progress.tqdm_progress": {"callbacks": "TQDMProgressBar", "/tqdm.auto": "Tqdm=tqdm"},
-    "callbacks.pruning": {_MISSING: "ModelPruning"},
+    "callbacks.progress.progress_bar": {"alias.bars.base": "ProgressBar get_standard_metrics"},
+    "callbacks.progress.rich_progress": {"alias.bars.rich_bar": "RichProgressBar RichProgressBarTheme"},
+    "callbacks.progress.tqdm_progress": {"alias.bars.tqdm_bar": "TQDMProgressBar", "/tqdm.auto": "Tqdm=tqdm"},
+    "callbacks.pruning": {"callbacks": "ModelPruning"},
     "callbacks.rich_model_summary": {"callbacks": "RichModelSummary"},
-    "callbacks.spike": {_MISSING: "SpikeDetection"},
-    "callbacks.stochastic_weight_avg": {_MISSING: "StochasticWeightAveraging"},
-    "callbacks.throughput_monitor": {_MISSING: "ThroughputMonitor"},
+    "callbacks.spike": {"callbacks": "SpikeDetection"},
+    "callbacks.stochastic_weight_avg": {"callbacks": "StochasticWeightAveraging"},
+    "callbacks.throughput_monitor": {"callbacks": "ThroughputMonitor"},
     "callbacks.timer": {"callbacks": "Timer"},
     "callbacks.weight_averaging": {"callbacks": "EMAWeightAveraging WeightAveraging"},
-    "cli": {_MISSING: "LightningCLI"},
+    "cli": {
+        "cli": """ArgsType LRSchedulerCallable LRSchedulerType LRSchedulerTypeTuple LRSchedulerTypeUnion
+        LightningArgumentParser LightningCLI OptimizerCallable ReduceLROnPlateau SaveConfigCallback instantiate_class
+        instantiate_module"""
+    },
     "core.datamodule": {"": "LightningDataModule"},
     "core.hooks": {"hooks": "DataHooks ModelHooks=ModuleHooks"},
     "core.mixins.hparams_mixin": {"hyperparameters": "HyperparametersMixin"},
     "core.module": {"": "LightningModule"},
     "core.optimizer": {"optimization.managed": "LightningOptimizer=ManagedOptimizer"},
+    "core.saving": {
+        "hyperparameter_files": """load_hparams_from_tags_csv load_hparams_from_yaml save_hparams_to_tags_csv
+        save_hparams_to_yaml"""
+    },
     "loggers.comet": {_MISSING: "CometLogger"},
-    "loggers.mlflow": {_MISSING: "MLFlowLogger"},
+    "loggers.mlflow": {"loggers": "MLFlowLogger"},
     "loggers.neptune": {_MISSING: "NeptuneLogger"},
-    "loggers.wandb": {_MISSING: "WandbLogger"},
+    "loggers.wandb": {"loggers": "WandbLogger"},
     "plugins.environments": {"plugins.environments": " ".join(_ENVIRONMENTS.values())},
     "plugins.io.async_plugin": {"plugins": "AsyncCheckpointIO"},
     "plugins.io.checkpoint_plugin": {"plugins": "CheckpointIO"},
     "plugins.io.torch_plugin": {"alias.base_classes": "TorchCheckpointIO"},
-    "profilers.advanced": {_MISSING: "AdvancedProfiler"},
+    "plugins.precision.precision": {"plugins": "Precision", "alias.precision": "PrecisionPlugin"},
+    "plugins.precision.amp": {"plugins": "MixedPrecision", "alias.precision": "MixedPrecisionPlugin"},
+    "plugins.precision.double": {"plugins": "DoublePrecision", "alias.precision": "DoublePrecisionPlugin"},
+    "plugins.precision.half": {"plugins": "HalfPrecision", "alias.precision": "HalfPrecisionPlugin"},
+    "plugins.precision.deepspeed": {"alias.precision": "DeepSpeedPrecision DeepSpeedPrecisionPlugin"},
+    "plugins.precision.fsdp": {"alias.precision": "FSDPMixedPrecisionPlugin FSDPPrecision FSDPPrecisionPlugin"},
+    "profilers.advanced": {"profilers": "AdvancedProfiler"},
     "profilers.base": {"profilers": "PassThroughProfiler=Profiler"},
     "profilers.profiler": {"profilers": "Profiler"},
     "profilers.pytorch": {"profilers": "PyTorchProfiler"},
@@ -105,13 +123,25 @@ _PYTORCH: Table = _IN_BOTH | {
     "trainer.connectors.accelerator_connector": {"alias.connectors": "_AcceleratorConnector=AcceleratorChoice"},
     "trainer.states": {"alias.enums": "RunningStage TrainerFn TrainerStatus", "trainer.state": "TrainerState"},
     "trainer.trainer": {"": "Trainer"},
-    "tuner.tuning": {_MISSING: "Tuner"},
-    "utilities": {"utilities": "move_data_to_device"},
-    "utilities.combined_loader": {"utilities": "CombinedLoader"},
-    "utilities.enums": {"alias.enums": "GradClipAlgorithmType"},
+    "tuner.tuning": {"tuner": "Tuner"},
+    "utilities": {"utilities": "move_data_to_device", "alias.functions": "disable_possible_user_warnings"},
+    "utilities.combined_loader": {"alias.combined_loader": "CombinedLoader"},
+    "utilities.enums": {"alias.enums": "GradClipAlgorithmType LightningEnum"},
+    "utilities.exceptions": {
+        "utilities.exceptions": "MisconfigurationException",
+        "errors": "SIGTERMException=Preempted",
+    },
+    "utilities.memory": {"alias.functions": "garbage_collection_cuda recursive_detach"},
+    "utilities.model_helpers": {"alias.functions": "is_overridden"},
+    "utilities.parameter_tying": {"alias.functions": "find_shared_parameters set_shared_parameters"},
+    "utilities.seed": {"alias.functions": "isolate_rng"},
+    "utilities.signature_utils": {"alias.functions": "is_param_in_hook_signature"},
     "utilities.grads": {"utilities": "grad_norm"},
-    "utilities.model_summary.model_summary": {"alias.model_summary": "ModelSummary summarize"},
-    "utilities.parsing": {"utilities": "AttributeDict", "alias.functions": "get_init_args"},
+    "utilities.model_summary.model_summary": {
+        "utilities.model_summary": """LEFTOVER_PARAMS_NAME LayerSummary ModelSummary NOT_APPLICABLE UNKNOWN_SIZE
+        get_human_readable_count parse_batch_shape summarize"""
+    },
+    "utilities.parsing": {"utilities": "AttributeDict", "alias.functions": "get_init_args is_picklable"},
     "utilities.types": {
         "utilities.types": "EVAL_DATALOADERS LRSchedulerConfig OptimizerLRScheduler STEP_OUTPUT TRAIN_DATALOADERS",
         "/builtins": "LRSchedulerConfigType=dict OptimizerConfig=dict OptimizerLRSchedulerConfig=dict",
@@ -127,7 +157,8 @@ _FABRIC: Table = _IN_BOTH | {
     "plugins.io.torch_io": {"alias.base_classes": "TorchCheckpointIO"},
     "utilities.apply_func": {"utilities": "move_data_to_device"},
     "utilities.data": {"utilities": "AttributeDict"},
-    "utilities.seed": {"": "seed_everything"},
+    "utilities.cloud_io": {"alias.functions": "get_filesystem"},
+    "utilities.seed": {"": "seed_everything", "alias.functions": "reset_seed"},
     "utilities.types": {"plugins.io.base": "_PATH=Location", "/typing": "_DEVICE=Any _MAP_LOCATION_TYPE=Any"},
 }
 
@@ -154,7 +185,16 @@ class Source(NamedTuple):
         if self.place == "callbacks" and found.__name__ == self.name:
             # Libraries pickle callbacks with their models, and unpickle only classes from packages that they trust.
             found.__module__ = f"lightning.pytorch.{self.path}"
+            _resolve_annotations(found)
         return found
+
+
+def _resolve_annotations(cls: type) -> None:
+    """Programs build their command lines from a callback's signature, where Lightning has types and not strings."""
+    constructor = vars(cls).get("__init__")
+    with suppress(NameError):  # It names a class that is imported only for type checkers.
+        if constructor:
+            constructor.__annotations__ = get_type_hints(constructor)
 
 
 def is_module(name: str) -> bool:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from torchere import unsupported
-from torchere.alias import attributes
+from torchere.alias import attributes, behaviour
 from torchere.alias.finder import AliasFinder
 from torchere.alias.names import INTERFACE_VERSION, PACKAGES
 from torchere.errors import ConfigurationError
@@ -31,8 +31,9 @@ def as_lightning() -> None:
             "before all other imports, or start the program with `torchere run`."
         )
     sys.meta_path.insert(0, AliasFinder())
-    attributes.add_to_classes()
     _take_lightnings_defaults()
+    attributes.add_to_classes()
+    behaviour.wrap_the_core()
     inherited = os.environ.get("PYTHONPATH", "")
     if _ON_PATH not in inherited.split(os.pathsep):  # Otherwise the process that started this one has spoken.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (_ON_PATH, inherited)))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchere.errors import ConfigurationError
 from torchere.module import Module
+from torchere.running import running_trainers
 
 if TYPE_CHECKING:
     from torchere.trainer import Trainer
@@ -27,10 +30,21 @@ class Callback:
         """The key of this callback's state in a checkpoint."""
         return type(self).__qualname__
 
+    def _generate_state_key(self, **settings: Any) -> str:
+        """A ``state_key`` that tells instances apart. Subclasses for Lightning call it by this name."""
+        return f"{type(self).__qualname__}{settings}"
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """As the running module's ``log``."""
+        _running_module(self).log(name, value, *args, **kwargs)
+
+    def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        _running_module(self).log_dict(dictionary, *args, **kwargs)
 
     def _start_afresh(self) -> None:
         """A built-in callback forgets here what it has learnt of one model, before it serves another."""
@@ -150,3 +164,9 @@ class Callback:
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None: ...
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None: ...
+
+
+def _running_module(callback: Callback) -> Module:
+    if not (trainers := running_trainers()):
+        raise ConfigurationError(f"{type(callback).__name__}.log was called while no Trainer runs. Call it in a hook.")
+    return trainers[-1].lightning_module

@@ -6,6 +6,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
+from torchere.callbacks.checkpoint import Checkpoint
 from torchere.errors import warn
 from torchere.loggers import Logger
 from torchere.loggers.versioned import VersionedLogger, version_name
@@ -39,9 +40,20 @@ def folders_to_search(trainer: Trainer) -> list[str]:
 
 def _folders_to_search(trainer: Trainer) -> list[str]:
     callbacks = trainer.checkpoint_callbacks
-    chosen = [callback.dirpath for callback in callbacks if callback.dirpath != callback._default_dirpath]
-    uses_default = not callbacks or any(callback.given_dirpath is None for callback in callbacks)
-    return list(dict.fromkeys([*filter(None, chosen), *(_default_folders(trainer) if uses_default else ())]))
+    uses_default = not callbacks or not all(getattr(each, "given_dirpath", dirpath_of(each)) for each in callbacks)
+    return list(dict.fromkeys([*chosen_folders(trainer), *(_default_folders(trainer) if uses_default else ())]))
+
+
+def dirpath_of(callback: Checkpoint | None) -> str | None:
+    """A user's own kind of ``Checkpoint`` may have none."""
+    folder = getattr(callback, "dirpath", None)
+    return None if folder is None else os.fspath(folder)
+
+
+def chosen_folders(trainer: Trainer) -> list[str]:
+    """Those of the checkpoint callbacks, less the ones that were found for them by default."""
+    pairs = ((dirpath_of(each), getattr(each, "_default_dirpath", None)) for each in trainer.checkpoint_callbacks)
+    return [folder for folder, default in pairs if folder and folder != default]
 
 
 def _default_folders(trainer: Trainer) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,10 +14,19 @@ from torchere.argument_checks import checked
 from torchere.callbacks.monitor import Monitor
 from torchere.errors import warn
 from torchere.module import Module
-from torchere.unsupported import refuse
 
 if TYPE_CHECKING:
     from torchere.trainer import Trainer
+
+
+class EarlyStoppingReason(Enum):
+    """Checkpoints hold these numbers."""
+
+    NOT_STOPPED = 0
+    STOPPING_THRESHOLD = 1
+    DIVERGENCE_THRESHOLD = 2
+    PATIENCE_EXHAUSTED = 3
+    NON_FINITE_METRIC = 4
 
 
 class EarlyStopping(Monitor):
@@ -50,9 +60,9 @@ class EarlyStopping(Monitor):
         check_on_train_epoch_end: bool | None = None,
         log_rank_zero_only: bool = True,
     ) -> None:
-        if not check.flag(self, "log_rank_zero_only", log_rank_zero_only):
-            refuse("EarlyStopping(log_rank_zero_only=False)", "Leave it out: all ranks see the same value.")
         super().__init__(monitor, mode)
+        self.log_rank_zero_only: bool = check.flag(self, "log_rank_zero_only", log_rank_zero_only)
+        """It changes nothing: all ranks see the same value, so rank 0 speaks for them."""
         self.min_delta = min_delta
         self.patience = patience
         self.verbose = verbose
@@ -82,6 +92,8 @@ class EarlyStopping(Monitor):
         self.best_score = torch.tensor(math.inf if self.mode == "min" else -math.inf)
         self.wait_count = 0
         self.stopped_epoch = 0
+        self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+        self.stopping_reason_message: str | None = None
         self._score: float | None = None
         self._is_deferred = False
         """Whether the latest check would have stopped training, but for ``min_epochs`` or ``min_steps``."""
@@ -89,14 +101,17 @@ class EarlyStopping(Monitor):
     _start_afresh = _forget_scores
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("wait_count", "stopped_epoch", "best_score", "patience")
-        return {name: getattr(self, name) for name in names} | {"score": self._score} | super().state_dict()
+        names = ("wait_count", "stopped_epoch", "best_score", "patience", "stopping_reason_message")
+        own = {"score": self._score, "stopping_reason": self.stopping_reason.value}
+        return {name: getattr(self, name) for name in names} | own | super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """``patience`` stays this run's, so that a resumed run can be given more."""
         super().load_state_dict(state_dict)
         vars(self).update({name: state_dict[name] for name in ("wait_count", "stopped_epoch", "best_score")})
         self._score = state_dict.get("score")
+        self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
+        self.stopping_reason_message = state_dict.get("stopping_reason_message")
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -106,6 +121,7 @@ class EarlyStopping(Monitor):
         """A run that had stopped stays so."""
         super().on_train_start(trainer, pl_module)
         self._is_deferred = False
+        self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
         if not trainer.ckpt_path or not (reason := self._reason_to_stop()):
             return
         self._stop(trainer, reason)
@@ -156,24 +172,35 @@ class EarlyStopping(Monitor):
         self._is_deferred = not trainer.progress.has_reached(trainer.min_epochs, trainer.min_steps)
         if not self._is_deferred:
             trainer.should_stop = True
+            self.stopping_reason, self.stopping_reason_message = self._kind_of_stop(), reason
             trainer.say(f"Stopping early: {reason}")
         elif not was_deferred:
             trainer.say(f"Stopping early once min_epochs and min_steps allow, unless the value recovers: {reason}")
 
     def _reason_to_stop(self) -> str | None:
-        if self._score is None:
+        if (kind := self._kind_of_stop()) is EarlyStoppingReason.NOT_STOPPED:
             return None
-        reason = self._broken_bound(self._score)
-        if not reason and self.wait_count >= max(1, self.patience):
-            reason = f"after {self.wait_count} checks without improving on {self.best_score:.4g}"
-        return reason and f"{self.monitor} is {self._score:.4g}, {reason}."
+        why = {
+            kind.NON_FINITE_METRIC: "which is not finite",
+            kind.STOPPING_THRESHOLD: f"better than the stopping threshold {self.stopping_threshold}",
+            kind.DIVERGENCE_THRESHOLD: f"worse than the divergence threshold {self.divergence_threshold}",
+            kind.PATIENCE_EXHAUSTED: f"after {self.wait_count} checks that did not improve on {self.best_score:.4g}",
+        }
+        return f"{self.monitor} is {self._score:.4g}, {why[kind]}."
 
-    def _broken_bound(self, score: float) -> str | None:
+    def _kind_of_stop(self) -> EarlyStoppingReason:
+        if self._score is None:
+            return EarlyStoppingReason.NOT_STOPPED
+        is_out_of_patience = self.wait_count >= max(1, self.patience)
+        otherwise = EarlyStoppingReason.PATIENCE_EXHAUSTED if is_out_of_patience else EarlyStoppingReason.NOT_STOPPED
+        return self._broken_bound(self._score) or otherwise
+
+    def _broken_bound(self, score: float) -> EarlyStoppingReason | None:
         badness = self.badness(score)
         if self.check_finite and not math.isfinite(score):
-            return "which is not finite"
+            return EarlyStoppingReason.NON_FINITE_METRIC
         if self.stopping_threshold is not None and badness < self.badness(self.stopping_threshold):
-            return f"better than the stopping threshold {self.stopping_threshold}"
+            return EarlyStoppingReason.STOPPING_THRESHOLD
         if self.divergence_threshold is not None and badness > self.badness(self.divergence_threshold):
-            return f"worse than the divergence threshold {self.divergence_threshold}"
+            return EarlyStoppingReason.DIVERGENCE_THRESHOLD
         return None

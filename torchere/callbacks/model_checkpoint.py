@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
+from torchere.callbacks.checkpoint import Checkpoint, save_after_exception
 from torchere.callbacks.checkpoint_folders import absolute, default_folder, warn_if_from_another_version
 from torchere.callbacks.checkpoint_names import checked_template, fill_in, has_fields
 from torchere.callbacks.monitor import Monitor
@@ -23,7 +24,6 @@ from torchere.errors import ConfigurationError
 from torchere.module import Module
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
-from torchere.unsupported import CALLBACKS, refuse
 
 if TYPE_CHECKING:
     from torchere.trainer import Trainer
@@ -50,15 +50,15 @@ def _checked_interval(owner: object, name: str, value: Any) -> Any:
     return value
 
 
-class ModelCheckpoint(Monitor, ActsAfterRounds):
+class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
     """Keeps the ``save_top_k`` checkpoints with the best ``monitor``; without one, the latest (-1 keeps all).
 
     It saves every ``every_n_epochs`` epochs (1), or every ``every_n_train_steps`` updates, or after each
     ``train_time_interval``. ``save_last`` also keeps the latest as ``last.ckpt``. An old file is deleted only
-    once the new one is safe, and weights that are no longer finite are not saved.
+    once the new one is safe, and weights that are no longer finite are not saved. ``save_on_exception``
+    saves one more file when ``fit`` raises, on all ranks if there are several. That one replaces no other.
     """
 
-    FILE_EXTENSION = ".ckpt"
     CHECKPOINT_NAME_LAST = "last"
     CHECKPOINT_JOIN_CHAR = "-"
     CHECKPOINT_EQUALS_CHAR = "="
@@ -77,6 +77,7 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
     verbose: bool = checked(check.flag)
     save_last: bool | str | None = checked(_checked_save_last)
     save_top_k: int = checked(_checked_top_k)
+    save_on_exception: bool = checked(check.flag)
     save_weights_only: bool = checked(check.flag)
     auto_insert_metric_name: bool = checked(check.flag)
     every_n_train_steps: int = checked(_checked_period)
@@ -91,7 +92,7 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         filename: str | None = None,
         monitor: str | None = None,
         verbose: bool = False,
-        save_last: bool | None = None,
+        save_last: bool | Literal["link"] | None = None,
         save_top_k: int = 1,
         save_on_exception: bool = False,
         save_weights_only: bool = False,
@@ -104,8 +105,7 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         enable_version_counter: bool = True,
     ) -> None:
         super().__init__(monitor, mode)
-        if check.flag(self, "save_on_exception", save_on_exception):
-            refuse("ModelCheckpoint(save_on_exception=True)", CALLBACKS["OnExceptionCheckpoint"])
+        self.save_on_exception = save_on_exception
         self.dirpath = dirpath  # type: ignore[assignment]
         self.given_dirpath = self.dirpath
         self.filename = filename
@@ -247,6 +247,18 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         if self.save_last and trainer.global_step != self._saved_at_step and trainer.weights_are_fit_to_save():
             self._save_last(trainer)
 
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        if self.save_on_exception and not trainer.fast_dev_run and trainer.global_step != self._saved_at_step:
+            save_after_exception(trainer, partial(self._save_unranked, trainer))
+
+    def _save_unranked(self, trainer: Trainer) -> None:
+        self._saved_at_step = trainer.global_step
+        path = self._new_path(trainer, None, replacing="")
+        self._save_checkpoint(trainer, path)
+        trainer.say(f"Saved {path} after the exception.")
+        if self.save_last:
+            self._save_last(trainer)
+
     def _save_if_epoch_is_due(self, trainer: Trainer) -> None:
         if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
             self._save(trainer, monitor_is_due=True)
@@ -357,6 +369,14 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         parts = (prefix, name, None if ver is None else f"v{ver}")
         return os.path.join(self.dirpath or "", join.join(part for part in parts if part) + self.FILE_EXTENSION)
 
+    def to_yaml(self, filepath: Location | None = None) -> None:
+        """Write each kept file's path and score, by default to ``best_k_models.yaml`` in ``dirpath``."""
+        import yaml
+
+        system, path = file_system(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml"))
+        scores = {name: score.item() for name, score in self.best_k_models.items()}
+        system.write_text(path, yaml.safe_dump(scores, allow_unicode=True), encoding="utf-8")
+
     def _new_path(
         self, trainer: Trainer, template: str | None, replacing: str, values: dict[str, Tensor] | None = None
     ) -> str:
@@ -385,26 +405,3 @@ class ModelCheckpoint(Monitor, ActsAfterRounds):
         # The run that is resumed may have got as far as to write this very checkpoint.
         resumed_system, resumed = file_system(trainer.ckpt_path)
         return not resumed_system.exists(resumed) or system.modified(inner) < resumed_system.modified(resumed)
-
-
-class DefaultCheckpoint(ModelCheckpoint):
-    """What a Trainer has if it is given none. Where epochs take milliseconds, it saves once a second, and the last."""
-
-    EPOCHS_ALWAYS_SAVED = 20
-    LEAST_SECONDS_BETWEEN = 1.0
-
-    @property
-    def state_key(self) -> str:
-        return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__)
-
-    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if trainer.should_stop:  # As on max_time, which may come between two validation runs.
-            self._save(trainer, monitor_is_due=False)
-
-    def _save_if_epoch_is_due(self, trainer: Trainer) -> None:
-        epochs = trainer.current_epoch + 1
-        is_last = trainer.should_stop or epochs == trainer.max_epochs or 0 <= trainer.max_steps <= trainer.global_step
-        is_late = time.monotonic() - self._saved_at_time >= self.LEAST_SECONDS_BETWEEN
-        is_early = epochs <= self.EPOCHS_ALWAYS_SAVED
-        if is_early or trainer.strategy.reduce_boolean_decision(is_last or is_late, all=False):
-            super()._save_if_epoch_is_due(trainer)

@@ -49,7 +49,7 @@ class Monitor(Callback):
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__qualname__}{self._key_settings()}"
+        return self._generate_state_key(**self._key_settings())
 
     def state_dict(self) -> dict[str, Any]:
         """If a hook has switched to another value, the saved scores are that one's, and a resume must know."""

@@ -13,10 +13,14 @@ if TYPE_CHECKING:
     from torchere.trainer import Trainer
 
 
-def warn_of_uncalled_methods(instance: object, base: str) -> None:
-    """``base`` is Lightning's name for the class of torchere's that the instance's derives from."""
+def warn_of_uncalled_methods(instance: object, base: str, ours: type = object) -> None:
+    """``base`` is Lightning's name for the class of torchere's that the instance's derives from.
+
+    Pass that class as ``ours`` if it has some of these methods, for users to call.
+    """
     names, instead = UNCALLED_METHODS.get(base, ("", ""))
-    if found := [name for name in names.split() if hasattr(type(instance), name)]:
+    cls = type(instance)
+    if found := [name for name in names.split() if getattr(cls, name, None) is not getattr(ours, name, None)]:
         warn(
             f"{type(instance).__name__} defines {' and '.join(found)}, which Lightning's {base} would call, and "
             f"torchere's does not. {instead}"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
 from torchere.callbacks.base import Callback
+from torchere.callbacks.batch_counts import BatchCounts, computed
 from torchere.console import is_notebook, open_console, printable
 from torchere.module import Module
 
@@ -27,7 +28,7 @@ class _Task:
     """Batches since ``began``. A resumed epoch has more ``done``."""
 
 
-class ProgressBar(Callback):
+class ProgressBar(BatchCounts, Callback):
     """A live bar in a terminal, and a live line in a notebook. In a file, a plain line every ``log_interval`` seconds.
 
     Logged values are read from the device only when they are drawn.
@@ -38,6 +39,7 @@ class ProgressBar(Callback):
     refresh_interval: float = checked(check.real_number, least=0)
     log_interval: float = checked(check.real_number, least=0)
 
+    train_description = "Training"
     sanity_check_description = "Sanity check"
     validation_description = "Validation"
     test_description = "Test"
@@ -53,6 +55,10 @@ class ProgressBar(Callback):
         """The length of the line that a notebook shows, and that the next one overwrites."""
         self._next_draw = float("inf")
 
+    @computed
+    def is_disabled(self) -> bool:
+        return not self.is_enabled
+
     def enable(self) -> None:
         """Show bars again, from the next epoch or stage on."""
         self.is_enabled = True
@@ -62,8 +68,16 @@ class ProgressBar(Callback):
         self.is_enabled = False
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        vars(self)["trainer"] = trainer  # A subclass may have a property of this name.
         if not trainer.is_global_zero:
             self.disable()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "trainer"}
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """``print``, without breaking the bar. ``Module.print`` comes here."""
+        print(*args, **kwargs)
 
     def get_metrics(self, trainer: Trainer, pl_module: Module) -> dict[str, Any]:
         """What to show beside the bar: the latest loss, and all that was logged with ``prog_bar=True``."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchere.callbacks import fingerprints
 from torchere.callbacks.base import Callback
+from torchere.callbacks.checkpoint_folders import chosen_folders
 from torchere.callbacks.early_stopping import EarlyStopping
 from torchere.callbacks.learning_rate import LearningRateMonitor
 from torchere.callbacks.model_checkpoint import ModelCheckpoint
@@ -78,10 +79,9 @@ def _settings_of(module: Module) -> dict[str, Any]:
 
 def _storage_of(trainer: Trainer) -> tuple[Any, ...] | None:
     """What decides where ``ckpt_path="last"`` looks. None if the Trainer saves nothing."""
-    chosen = [c.dirpath for c in trainer.checkpoint_callbacks if c.dirpath != c._default_dirpath]
     logger = trainer.logger
     place = (logger.save_dir, logger.name) if isinstance(logger, VersionedLogger) else id(logger)
-    return (trainer.default_root_dir, place, *chosen) if trainer.checkpoint_callbacks else None
+    return (trainer.default_root_dir, place, *chosen_folders(trainer)) if trainer.checkpoint_callbacks else None
 
 
 @dataclass
@@ -108,7 +108,8 @@ _histories: dict[int, _History] = {}
 def serving(trainer: Trainer, module: Module, fn: str, ckpt_path: Location | None) -> Iterator[None]:
     """Around each call of the Trainer, in the process that makes it, so before any rank is spawned."""
     use = _Use(trainer, module, fn == "fit", ckpt_path)
-    parts: list[Callback | Logger] = [*trainer.callbacks, *trainer.loggers]
+    # Objects of the real Lightning's classes go on as they would there.
+    parts = [part for part in (*trainer.callbacks, *trainer.loggers) if isinstance(part, (Callback, Logger))]
     trainer.profiler._start_afresh(fn)
     vars(trainer)[_WATCHED] = []
     renewed = [type(part).__name__ for part in parts if _take_on(trainer, part, use)]

@@ -20,10 +20,12 @@ Duration = str | timedelta | Mapping[str, float]
 """``"DD:HH:MM:SS"``, a timedelta, or the keywords of one."""
 
 
-def _checked_duration(owner: object, name: str, value: Any) -> timedelta | None:
+def checked_duration(owner: object, name: str, value: Any) -> timedelta | None:
     duration = None if value is None else _parse(value)
     if value is not None and duration is None:
         check.reject(owner, name, value, 'give "DD:HH:MM:SS", a timedelta, or its keywords, such as {"hours": 2}.')
+    if duration is not None and duration < timedelta(0):
+        check.reject(owner, name, value, "give a time that is not negative.")
     return duration
 
 
@@ -33,7 +35,7 @@ class Timer(ActsAfterRounds):
     It looks at the clock after each ``"step"`` or each ``"epoch"``.
     """
 
-    duration: timedelta | None = checked(_checked_duration)
+    duration: timedelta | None = checked(checked_duration)
     interval: str = checked(check.choice, allowed=("step", "epoch"))
     verbose: bool = checked(check.flag)
 
@@ -41,8 +43,6 @@ class Timer(ActsAfterRounds):
         self.duration = duration  # type: ignore[assignment]
         self.interval = interval
         self.verbose = verbose
-        if self.duration is not None and self.duration < timedelta(0):
-            check.reject(self, "duration", duration, "give a time that is not negative.")
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -71,13 +71,13 @@ class Timer(ActsAfterRounds):
         self._started.pop("train", None)
 
     def _start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._ended.pop(str(trainer.state.stage), None)
-        self._started[str(trainer.state.stage)] = time.monotonic()
+        self._ended.pop(_stage_of(trainer), None)
+        self._started[_stage_of(trainer)] = time.monotonic()
         if trainer.training:
             self._check(trainer)
 
     def _end(self, trainer: Trainer, pl_module: Module) -> None:
-        self._ended[str(trainer.state.stage)] = time.monotonic()
+        self._ended[_stage_of(trainer)] = time.monotonic()
 
     on_train_start = on_validation_start = on_test_start = _start
     on_train_end = on_validation_end = on_test_end = _end
@@ -98,6 +98,10 @@ class Timer(ActsAfterRounds):
         trainer.should_stop = True  # On this rank's clock. The others hear of it with the next update.
         trainer.say(f"Stopping: the time limit of {self.duration} is reached." if self.verbose else None)
         return True
+
+
+def _stage_of(trainer: Trainer) -> str:
+    return "validate" if trainer.sanity_checking else str(trainer.state.stage)
 
 
 def _parse(duration: Any) -> timedelta | None:

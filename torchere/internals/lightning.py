@@ -5,8 +5,7 @@ from typing import Any
 
 ACCELERATOR_CONNECTOR = "_accelerator_connector"
 CHECKPOINT_CONNECTOR = "_checkpoint_connector"
-DATA_SOURCE = "_data_source"
-"""Of each loop."""
+LOGGER_CONNECTOR = "_logger_connector"
 
 
 def batches_that_stepped(fit_loop: Mapping[str, Any]) -> int:

@@ -42,10 +42,20 @@ UNCALLED_OUTSIDE_CALLBACKS = {
     ),
     "Strategy": (
         """_configure_launcher _enable_model_averaging _get_process_group_backend _register_ddp_hooks
-        _reset_optimizers_and_schedulers _setup_model _setup_model_and_optimizers _setup_optimizer configure_ddp""",
+        _reset_optimizers_and_schedulers _setup_model _setup_model_and_optimizers _setup_optimizer backward
+        configure_ddp determine_ddp_device_ids lightning_module_state_dict load_model_state_dict
+        load_optimizer_state_dict model_sharded_context on_predict_end on_predict_start on_test_end on_test_start
+        on_train_batch_start on_train_end on_train_start on_validation_end on_validation_start post_backward
+        post_training_step pre_backward predict_step process_dataloader set_world_ranks setup
+        setup_environment setup_optimizers setup_precision_plugin test_step training_step validation_step""",
         "Override a method of TrainingTypePlugin, such as wrap.",
     ),
-    "Precision": ("_after_closure _clip_gradients _wrap_closure", "Override a method of PrecisionPlugin."),
+    "Precision": (
+        """_after_closure _clip_gradients _wrap_closure clip_grad_by_norm clip_grad_by_value clip_gradients
+        convert_output on_load_checkpoint on_save_checkpoint post_backward pre_backward unscale_gradients""",
+        "Override a method of PrecisionPlugin. The training type clips.",
+    ),
+    "Accelerator": ("parse_devices", "Override get_parallel_devices, which gets a count or a list of indices."),
     "TensorBoardLogger": ("_sanitize_params", "Override log_hyperparams."),
 }
 """Reported only under the alias. In a class that was written for torchere, such a name is its author's own."""

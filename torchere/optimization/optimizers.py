@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, WrongDefinition, warn
 from torchere.internals.optimizers import inner_schedulers, mark_as_watched_by_schedulers
 from torchere.optimization.managed import unwrapped
 
@@ -26,7 +26,7 @@ class SchedulerConfig:
     reduce_on_plateau: bool = False
     monitor: str | None = None
     strict: bool = True
-    has_default_interval: bool = field(default=False, init=False, repr=False)
+    has_default_interval: bool = field(default=False, init=False, repr=False, compare=False)
     """Whether the user has left ``interval`` out, and so may not have thought of it."""
 
 
@@ -37,6 +37,11 @@ def parse(returned: Any, automatic: bool) -> tuple[list[Optimizer], list[Schedul
     for config in without_optimizer(configs, optimizers):
         raise ConfigurationError(
             f"The {type(config.scheduler).__name__} drives an optimizer that configure_optimizers does not return."
+        )
+    for config in (config for config in configs if config.monitor and not automatic):
+        name = type(config.scheduler).__name__
+        warn(
+            f'With manual optimisation the "monitor" of the {name} is not read. Pass the value to step.', RuntimeWarning
         )
     return optimizers, configs
 
@@ -58,7 +63,7 @@ def _check_optimizers(optimizers: list[Any], automatic: bool, source: str, forms
             raise ConfigurationError(f"{source} a {type(optimizer).__name__} as an optimizer. {forms}")
     if automatic and len(optimizers) != 1:
         fix = "Set self.automatic_optimization = False, and step them in training_step." if optimizers else forms
-        raise ConfigurationError(f"{source} {len(optimizers)} optimizers. {fix}")
+        raise WrongDefinition(f"{source} {len(optimizers)} optimizers. {fix}")
 
 
 def without_optimizer(configs: Sequence[SchedulerConfig], optimizers: Sequence[Optimizer]) -> list[SchedulerConfig]:

@@ -37,8 +37,9 @@ SingleDeviceStrategy.register_strategies(StrategyRegistry)
 for _class_name, _names in {
     "DataParallelStrategy": ["dp"],
     "DDPStrategy": [
-        *("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook"),
-        *("ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false"),
+        f"ddp{launcher}{option}"
+        for launcher in ("", "_spawn", "_fork", "_notebook")
+        for option in ("", "_find_unused_parameters_true", "_find_unused_parameters_false")
     ],
     "ZeroRedundancyStrategy": ["ddp_zero1"],
     "DDPShardedStrategy": ["ddp_sharded"],

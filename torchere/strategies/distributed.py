@@ -71,7 +71,7 @@ class DistributedStrategy(ParallelStrategy):
         start_method: str | None = None,
     ) -> None:
         super().__init__(parallel_devices, checkpoint_io)
-        if launcher and start_method:
+        if launcher and start_method not in (None, "popen"):  # That is Lightning's default.
             raise ConfigurationError("launcher and start_method are two names for one choice. Pass only one.")
         if not isinstance(timeout, timedelta):
             raise ConfigurationError(f"timeout={timeout!r}: pass a datetime.timedelta, such as timedelta(minutes=5).")
@@ -143,9 +143,13 @@ class DistributedStrategy(ParallelStrategy):
 
     def _run_rank(self, work: Callable[[], T]) -> T:
         make_current(self.root_device)  # Or NCCL would put every rank on the first GPU.
-        process_group.join(self.cluster_environment, self.process_group_backend or "gloo", self.timeout)
+        self.setup_distributed()
         with ending_together():
             return work()
+
+    def setup_distributed(self) -> None:
+        """Join the process group, on each rank and before each run. An override may make the group itself first."""
+        process_group.join(self.cluster_environment, self.process_group_backend or "gloo", self.timeout)
 
     def on_exception(self, exception: BaseException) -> None:
         note_failure(exception)

@@ -8,11 +8,13 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from torchere import argument_checks, profilers
-from torchere.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
-from torchere.callbacks.model_checkpoint import DefaultCheckpoint
+from torchere.callbacks import Callback, Checkpoint, ModelSummary, ProgressBar
+from torchere.callbacks.default_checkpoint import DefaultCheckpoint
+from torchere.callbacks.foreign import has_hook, is_a, of_kind
 from torchere.callbacks.overrides import warn_of_uncalled_methods
+from torchere.callbacks.timer import checked_duration
 from torchere.configs import to_builtin
-from torchere.errors import ConfigurationError, warn
+from torchere.errors import ConfigurationError, WrongDefinition, WrongType, warn
 from torchere.hooks import overrides
 from torchere.internals.compiler import compiler_of, uncompiled
 from torchere.loggers import CSVLogger, Logger, TensorBoardLogger
@@ -21,11 +23,15 @@ from torchere.profilers import Profiler
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.loops.compiling import Compiler
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE
-from torchere.unsupported import refuse, refuse_hooks
+from torchere.unsupported import refuse_hooks
 
 if TYPE_CHECKING:
     from torchere.trainer.call import Call
     from torchere.trainer.trainer import Trainer
+
+
+_OF_ANY_LOGGER = ("log_metrics", "log_hyperparams", "log_graph", "after_save_checkpoint", "save", "finalize")
+"""What the real Lightning's loggers have too. An object with these methods will do, whatever its class."""
 
 
 def count(name: str, value: Any, least: int, default: int | None = None) -> Any:
@@ -37,13 +43,18 @@ def batches(name: str, value: Any, may_be_zero: bool = True) -> float:
     """An int counts batches, and a float up to 1.0 is a fraction of them."""
     if value is None:
         return 1.0
-    if isinstance(value, (timedelta, Mapping)) or ":" in str(value):
-        refuse(f"a time as {name}", "Give a number of batches, or a fraction of an epoch.")
     if isinstance(value, float) and 0 <= value <= 1 and (value or may_be_zero):
         return float(value)
     if isinstance(value, bool) or not hasattr(value, "__float__") or float(value) % 1 != 0 or value < (not may_be_zero):
         raise ConfigurationError(f"{name}={value!r}: give a number of batches, or a fraction up to 1.0.")
     return int(value)
+
+
+def validation_interval(value: Any) -> float | timedelta:
+    """Batches, a fraction of an epoch, or a time."""
+    if not isinstance(value, (timedelta, Mapping, str)):
+        return batches("val_check_interval", value, may_be_zero=False)
+    return checked_duration(None, "val_check_interval", value) or timedelta(0)
 
 
 def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
@@ -66,7 +77,7 @@ def loggers(given: Any, root: str) -> list[Logger]:
         return [TensorBoardLogger(root) if TensorBoardLogger.is_available() else CSVLogger(root)]
     chosen = [] if given is False else _as_list(given)
     for logger in chosen:
-        if not isinstance(logger, Logger):
+        if isinstance(logger, type) or not all(hasattr(logger, name) for name in _OF_ANY_LOGGER):
             raise ConfigurationError(f"logger={logger!r}: pass an instance of torchere.loggers.Logger, or False.")
     return chosen
 
@@ -74,15 +85,12 @@ def loggers(given: Any, root: str) -> list[Logger]:
 def profiler(given: Any) -> Profiler:
     if isinstance(given, Profiler):
         return given
-    if given == "advanced":
-        refuse('profiler="advanced"', 'Use "simple" or "pytorch", or run the script with python -m cProfile.')
     if not given:
         return Profiler()
-    classes: dict[str | None, type[Profiler]] = {
-        "simple": profilers.SimpleProfiler,
-        "pytorch": profilers.PyTorchProfiler,
-    }
-    return classes[choice("profiler", given, (None, *classes))]()
+    classes = {"simple": "SimpleProfiler", "advanced": "AdvancedProfiler", "pytorch": "PyTorchProfiler"}
+    name = choice("profiler", given.lower() if isinstance(given, str) else given, (None, *classes))
+    chosen: Profiler = getattr(profilers, classes[name])()
+    return chosen
 
 
 def callbacks(given: Any, checkpointing: bool, progress_bar: bool, model_summary: bool) -> list[Callback]:
@@ -91,35 +99,37 @@ def callbacks(given: Any, checkpointing: bool, progress_bar: bool, model_summary
     built_in = (
         (ProgressBar, "enable_progress_bar", progress_bar),
         (ModelSummary, "enable_model_summary", model_summary),
-        (ModelCheckpoint, "enable_checkpointing", checkpointing),
+        (Checkpoint, "enable_checkpointing", checkpointing),
     )
     for cls, switch, enabled in built_in:
-        is_given = any(isinstance(callback, cls) for callback in chosen)
-        if is_given and not enabled and cls is not ModelSummary:
-            raise ConfigurationError(f"{switch}=False, but callbacks holds a {cls.__name__}. Drop one of the two.")
-        chosen += [DefaultCheckpoint() if cls is ModelCheckpoint else cls()] if enabled and not is_given else []
+        own = of_kind(chosen, cls)
+        if own and not enabled and cls is not ModelSummary:
+            name = type(own[0]).__name__
+            raise ConfigurationError(f"{switch}=False, but callbacks holds a {name}. Drop one of the two.")
+        chosen += [DefaultCheckpoint() if cls is Checkpoint else cls()] if enabled and not own else []
     return in_order(chosen)
 
 
 def in_order(chosen: list[Any]) -> list[Callback]:
     """Checkpoints come last, so that they hold what the other callbacks have just done."""
     for callback in chosen:
-        if not isinstance(callback, Callback):
+        if not is_a(callback, Callback):
             raise ConfigurationError(f"callbacks holds {callback!r}. Pass instances of torchere.Callback.")
-    keys = Counter(callback.state_key for callback in chosen if overrides(callback, "state_dict", Callback))
+    keys = Counter(callback.state_key for callback in chosen if has_hook(callback, "state_dict"))
     for key in (key for key, times in keys.items() if times > 1):
-        raise ConfigurationError(
+        raise WrongDefinition(
             f"Two callbacks would save their state under {key}. Drop one, or give each its own state_key."
         )
-    return sorted(chosen, key=lambda callback: isinstance(callback, ModelCheckpoint))
+    return sorted(chosen, key=lambda callback: is_a(callback, Checkpoint))
 
 
 def check_module(model: Any) -> tuple[Module, Compiler | None]:
     """The module, and how it was compiled if ``model`` is what ``torch.compile`` returned for it."""
     module = uncompiled(model)
     if not isinstance(module, Module):
-        raise ConfigurationError(
-            f"The Trainer was given a {type(module).__name__} as its model. Subclass torchere.Module."
+        raise WrongType(
+            f"The Trainer was given a {type(module).__name__} as its model. Subclass torchere.Module. If it is built "
+            "on Lightning, start the program with `torchere run`."
         )
     return module, compiler_of(model)
 
@@ -130,18 +140,21 @@ def check_call(trainer: Trainer, call: Call) -> None:
     trainer.strategy.check_module(module)
     needed = [stage.step, "configure_optimizers"] if stage == TRAIN else [stage.step]
     for method in needed:
-        if not overrides(module, method, Module) and not (stage == PREDICT and overrides(module, "forward", Module)):
+        uses_forward = stage == PREDICT and module.predict_step is not None and overrides(module, "forward", Module)
+        if not overrides(module, method, Module) and not uses_forward:
             signature = "self" if method == "configure_optimizers" else "self, batch, batch_idx"
             raise ConfigurationError(f"{call.fn} needs {method}, which {name} lacks. Define {method}({signature}).")
     if not sources.has(stage):
-        raise ConfigurationError(
+        raise WrongType(
             f"{call.fn} has no data. Pass it a loader or a datamodule, or define {stage.short}_dataloader on {name}."
         )
     for owner in (module, *trainer.callbacks):
         refuse_hooks(owner)
-    subclassed = {"Trainer": trainer, "LightningModule": module, "Strategy": trainer.strategy}
-    for base, instance in (subclassed | {"Precision": trainer.precision_plugin}).items():
-        warn_of_uncalled_methods(instance, base)
+    warn_of_uncalled_methods(trainer, "Trainer")
+    warn_of_uncalled_methods(module, "LightningModule")
+    warn_of_uncalled_methods(trainer.strategy, "Strategy", TrainingTypePlugin)
+    warn_of_uncalled_methods(trainer.precision_plugin, "Precision")
+    warn_of_uncalled_methods(trainer.accelerator, "Accelerator")
     if call.compiler:
         check_compile(trainer.strategy)
     if stage == TRAIN:

@@ -53,8 +53,10 @@ def checked(trainer: Trainer, name: str, value: Any) -> Any:
     refused = _FIXED_FOR_THE_RUN | _NOT_STORED | (_FIXED_ONCE_BATCHES_FLOW if trainer.state.stage else {})
     if name in refused and value != vars(trainer).get(name):
         raise ConfigurationError(f"trainer.{name} cannot be changed during {trainer.state.fn}. {refused[name]}")
-    if name in _LIMITS or name == "val_check_interval":
-        return arguments.batches(name, value, may_be_zero=name in _LIMITS)
+    if name in _LIMITS:
+        return arguments.batches(name, value)
+    if name == "val_check_interval":
+        return arguments.validation_interval(value)
     if name == "accumulate_grad_batches":
         return arguments.count(name, value, 1, default=1)
     if name == "loss_weighting":

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torchere.callbacks import Callback
+from torchere.callbacks.foreign import has_hook, monitors_metrics
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Stage
@@ -60,7 +61,7 @@ class TrackedHook(Hook):
         self.listeners = {}
         seen: Counter[str] = Counter()
         for listener in listeners:
-            name = listener.owner.state_key if isinstance(listener.owner, Callback) else "module"
+            name = "module" if isinstance(listener.owner, Module) else listener.owner.state_key
             self.listeners[f"{name}#{seen[name]}" if seen[name] else name] = listener
             seen[name] += 1
         if self.due is not None:
@@ -137,10 +138,10 @@ class Hooks:
         return [*self._trainer.callbacks, self._module]
 
     def _monitors(self) -> list[Owner]:
-        return [callback for callback in self._trainer.callbacks if callback.monitors_metrics]
+        return [callback for callback in self._trainer.callbacks if monitors_metrics(callback)]
 
     def _all_but_monitors(self) -> list[Owner]:
-        return [*(callback for callback in self._trainer.callbacks if not callback.monitors_metrics), self._module]
+        return [*(callback for callback in self._trainer.callbacks if not monitors_metrics(callback)), self._module]
 
     def refresh(self) -> None:
         """Look the overrides up again."""
@@ -158,7 +159,7 @@ class Hooks:
 
     def _listener(self, owner: Owner, name: str) -> Listener | None:
         trainer, is_module = self._trainer, owner is self._module
-        if not overrides(owner, name, Module if is_module else Callback):
+        if not (overrides(owner, name, Module) if is_module else has_hook(owner, name)):
             return None
         method = trainer.profiler.timed(f"{type(owner).__name__}.{name}", getattr(owner, name))
         return Listener(owner, method if is_module else partial(method, trainer, self._module))

@@ -11,11 +11,11 @@ from torchere.console import printable
 from torchere.errors import ConfigurationError, LostContact, RankError, warn
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
-from torchere.trainer.properties import TrainerProperties
+from torchere.trainer.lightning_properties import LightningProperties
 from torchere.trainer.state import TRAIN
 
 
-class TrainerMethods(TrainerProperties):
+class TrainerMethods(LightningProperties):
     final_record: dict[str, Any] | None
     infinite_from_the_start: list[str]
 
@@ -80,7 +80,10 @@ class TrainerMethods(TrainerProperties):
     # Any rank may call these
 
     def validation_follows(self) -> bool:
-        """Whether validation comes between the round that has just ended and the next."""
+        """Whether validation comes between the round that has just ended and the next.
+
+        With a time as ``val_check_interval``, all ranks must ask together.
+        """
         return (
             self.run.loop is not None
             and bool(self.run.loaders[TRAIN])
@@ -100,5 +103,6 @@ class TrainerMethods(TrainerProperties):
     @contextmanager
     def init_module(self) -> Iterator[None]:
         """Build a module inside this to have its weights on the device from the start, if they can be whole there."""
-        with torch.device(self.strategy.root_device if self.strategy.runs_originals else "cpu"):
+        device = torch.device(self.strategy.root_device if self.strategy.runs_originals else "cpu")
+        with device, self.precision_plugin.module_init_context():
             yield

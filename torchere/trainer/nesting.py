@@ -4,35 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from torchere.distributed import metric_sync
 from torchere.errors import ConfigurationError
 from torchere.plugins.precision import TruePrecisionPlugin
+from torchere.running import running_trainers
 from torchere.trainer.call import Call
 from torchere.trainer.state import TRAIN
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
 
-_running: ContextVar[tuple[Trainer, ...]] = ContextVar("running", default=())
-"""The Trainers whose runs this thread is in, from the outermost."""
-
-
-@contextmanager
-def among_running(trainer: Trainer) -> Iterator[None]:
-    token = _running.set((*_running.get(), trainer))
-    try:
-        yield
-    finally:
-        _running.reset(token)
-
 
 @contextmanager
 def inside_other_runs(trainer: Trainer, call: Call) -> Iterator[None]:
     """Refuse a call that would disturb a run around it. Afterwards, give that run back what the call has borrowed."""
-    outer_trainers = _running.get()
+    outer_trainers = running_trainers()
     for outer in outer_trainers:
         if _shares_layers(call, outer):
             _check_can_borrow(trainer, call, outer)

@@ -12,6 +12,7 @@ from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback
 from torchere.distributed import mesh
 from torchere.hooks import DataHooks, overrides
+from torchere.loggers import Logger
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -24,7 +25,8 @@ def prepare(trainer: Trainer, fn: str, setup_hooks: Callable[[str], None]) -> No
         layout = strategy.gather_objects(strategy.data_parallel_rank, "setting up")
         mesh.check_layout(type(strategy).__name__, strategy.data_parallel_size, layout)
     for logger in trainer.loggers:
-        logger.open(strategy)
+        if isinstance(logger, Logger):  # Those of the real Lightning start when they are first used.
+            logger.open(strategy)
     trainer.profiler.setup(fn, trainer.global_rank if trainer.world_size > 1 else None, trainer.log_dir)
     for owner in (datamodule, module):
         if owner is not None and overrides(owner, "prepare_data", DataHooks):
@@ -34,7 +36,8 @@ def prepare(trainer: Trainer, fn: str, setup_hooks: Callable[[str], None]) -> No
     if datamodule is not None:
         datamodule.setup(fn)
     setup_hooks(fn)
-    module.configure_model()
+    with trainer.precision_plugin.module_init_context():
+        module.configure_model()
     if trainer.sync_batchnorm:
         nn.SyncBatchNorm.convert_sync_batchnorm(module, strategy.data_parallel_group)
     module.trainer = trainer  # Also for the submodules that were just built.

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NoReturn
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from torchere.accelerators import Accelerator
-from torchere.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
+from torchere.callbacks import Callback, Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
+from torchere.callbacks.foreign import of_kind
 from torchere.datamodule import DataModule
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, NoModel
 from torchere.loggers import Logger
 from torchere.module import Module
 from torchere.optimization.optimizers import SchedulerConfig, as_config
@@ -42,7 +44,7 @@ class TrainerProperties:
     num_sanity_val_steps: int
     profiler: Profiler
     quiet: bool
-    val_check_interval: float
+    val_check_interval: float | timedelta
     _run: Run | None
     _optimizer_lists: OptimizerLists
 
@@ -108,7 +110,7 @@ class TrainerProperties:
     @property
     def run(self) -> Run:
         if self._run is None:
-            raise ConfigurationError("This Trainer has no model yet. Pass one to fit, validate, test or predict first.")
+            raise NoModel("This Trainer has no model yet. Pass one to fit, validate, test or predict first.")
         return self._run
 
     @property
@@ -123,12 +125,6 @@ class TrainerProperties:
     @property
     def datamodule(self) -> DataModule | None:
         return self._run.datamodule if self._run else None
-
-    @property
-    def fit_loop(self) -> NoReturn:
-        raise AttributeError(
-            "torchere has no fit_loop. Set trainer.max_epochs itself; trainer.progress has the counters."
-        )
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -226,19 +222,24 @@ class TrainerProperties:
 
     @property
     def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
-        return [callback for callback in self.callbacks if isinstance(callback, ModelCheckpoint)]
+        """Annotated with the usual class. A user's own kind of ``Checkpoint`` is listed too."""
+        return cast(list[ModelCheckpoint], of_kind(self.callbacks, Checkpoint))
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:
         return next(iter(self.checkpoint_callbacks), None)
 
     @property
+    def early_stopping_callbacks(self) -> list[EarlyStopping]:
+        return of_kind(self.callbacks, EarlyStopping)
+
+    @property
     def early_stopping_callback(self) -> EarlyStopping | None:
-        return next((callback for callback in self.callbacks if isinstance(callback, EarlyStopping)), None)
+        return next(iter(self.early_stopping_callbacks), None)
 
     @property
     def progress_bar_callback(self) -> ProgressBar | None:
-        return next((callback for callback in self.callbacks if isinstance(callback, ProgressBar)), None)
+        return next(iter(of_kind(self.callbacks, ProgressBar)), None)
 
     # Data. Batches are counted in rounds, and are infinite for a loader without a length.
 

@@ -104,7 +104,7 @@ class Run:
     def why_it_cannot_save(self) -> str | None:
         if self.writer.is_collecting:
             return "from within save_checkpoint, which would never end. Add to the checkpoint that the hook is given."
-        if self.trainer.state.status == "running" and not self._is_set_up:
+        if self.trainer.state.status in ("running", "interrupted") and not self._is_set_up:
             return "before the model was set up and restored. Call it in on_fit_start or a later hook."
         return None
 

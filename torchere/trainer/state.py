@@ -66,7 +66,7 @@ class Progress:
     unit_weight: float = 0.0
     """The reference weight: that of a typical batch, which ranks measure their own against."""
     logged_rounds: dict[str, int] = field(default_factory=dict)
-    """Rounds of evaluation so far, by stage."""
+    """Rounds of evaluation so far, by stage and loader."""
     awaits_end_hooks: bool = False
     """Whether the run starts within an epoch that must get its last hooks, even if no step is left to take."""
 
@@ -86,8 +86,9 @@ class Progress:
     def has_reached(self, epochs: int | None, steps: int | None) -> bool:
         return self.epoch >= (epochs or 0) and self.global_step >= (steps or 0)
 
-    def count_logged_rounds(self, stage: Stage, rounds: int) -> int:
-        """Evaluation counts its own steps for the loggers. Returns the first of the next ``rounds``."""
-        first = self.logged_rounds.get(stage.name, 0)
-        self.logged_rounds[stage.name] = first + rounds
+    def count_logged_rounds(self, stage: Stage, loader_index: int, rounds: int) -> int:
+        """Evaluation counts each loader's steps for the loggers. Returns the first of the next ``rounds``."""
+        key = f"{stage.name}/{loader_index}" if loader_index else stage.name
+        first = self.logged_rounds.get(key, 0)
+        self.logged_rounds[key] = first + rounds
         return first

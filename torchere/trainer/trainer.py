@@ -14,6 +14,7 @@ from torchere.accelerators import Accelerator
 from torchere.accelerators.selection import Devices, select, with_amp_backend
 from torchere.argument_checks import check_prefetch_batches
 from torchere.callbacks import Callback
+from torchere.callbacks.foreign import is_a
 from torchere.callbacks.timer import Duration, Timer
 from torchere.console import print_table
 from torchere.datamodule import DataModule
@@ -24,14 +25,16 @@ from torchere.optimization.update import check_clipping
 from torchere.plugins import PrecisionPlugin
 from torchere.plugins.io.base import Location
 from torchere.profilers import Profiler
+from torchere.running import among_running
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer import arguments, assignments, worker_result
 from torchere.trainer.call import Call
+from torchere.trainer.foreign import serving_lightnings_objects
 from torchere.trainer.logging.metrics import Metrics
 from torchere.trainer.loops import compiling
 from torchere.trainer.loops.predict import Predictions
 from torchere.trainer.methods import TrainerMethods
-from torchere.trainer.nesting import among_running, inside_other_runs
+from torchere.trainer.nesting import inside_other_runs
 from torchere.trainer.optimizer_lists import OptimizerLists
 from torchere.trainer.reuse import LatestFit
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE, Phase, Progress, Stage, TrainerState
@@ -48,6 +51,8 @@ class Trainer(TrainerMethods):
     """Whether one of the entry points is under way."""
     _is_running = False
     """Whether this process is also at work on it, as a rank."""
+    _assigned_path: Location | None = None
+    """What the program has assigned to ``ckpt_path`` since the latest call. The next one loads it."""
 
     def __init__(
         self,
@@ -74,7 +79,7 @@ class Trainer(TrainerMethods):
         limit_val_batches: float | None = None,
         limit_test_batches: float | None = None,
         limit_predict_batches: float | None = None,
-        val_check_interval: float | None = None,
+        val_check_interval: float | Duration | None = None,
         check_val_every_n_epoch: int | None = 1,
         num_sanity_val_steps: int | None = None,
         log_every_n_steps: int | None = None,
@@ -135,7 +140,7 @@ class Trainer(TrainerMethods):
         self.limit_val_batches = self.overfit_batches or batches("limit_val_batches", limit_val_batches)
         self.limit_test_batches = batches("limit_test_batches", limit_test_batches)
         self.limit_predict_batches = batches("limit_predict_batches", limit_predict_batches)
-        self.val_check_interval = batches("val_check_interval", val_check_interval, may_be_zero=False)
+        self.val_check_interval = arguments.validation_interval(val_check_interval)
         self.check_val_every_n_epoch: int | None = count("check_val_every_n_epoch", check_val_every_n_epoch, 1)
         self.num_sanity_val_steps = count("num_sanity_val_steps", num_sanity_val_steps, -1, default=2)
 
@@ -192,6 +197,8 @@ class Trainer(TrainerMethods):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "callbacks" and value is not vars(self).get(name):
             value = WatchedList(value, self._follow_callbacks)
+        if name == "ckpt_path" and not self._is_called:
+            self._assigned_path = value
         if not self._is_running:
             return super().__setattr__(name, value)
         super().__setattr__(name, assignments.checked(self, name, value))
@@ -218,7 +225,7 @@ class Trainer(TrainerMethods):
         self._refuse_call_within_call("fit")
         module, compiler = arguments.check_module(model)
         sources = Sources(module, datamodule, {TRAIN: train_dataloaders, VALIDATE: val_dataloaders})
-        self.should_stop = False
+        self.should_stop, ckpt_path = False, self._path_to_load(ckpt_path)
         with self._launching(Call(TRAIN, module, sources, ckpt_path, weights_only, compiler=compiler)) as launch:
             if self._latest_fit:
                 self._latest_fit.hand_over(self, module, may_resume=ckpt_path is not None)
@@ -286,13 +293,18 @@ class Trainer(TrainerMethods):
         module, compiler = (
             (self.lightning_module, self.run.call.compiler) if model is None else arguments.check_module(model)
         )
-        if model is None and ckpt_path is None and self.checkpoint_callback:
-            ckpt_path = self.checkpoint_callback.best_model_path or None
+        ckpt_path = self._path_to_load(ckpt_path)
+        if model is None and ckpt_path is None:
+            ckpt_path = getattr(self.checkpoint_callback, "best_model_path", None) or None
             self.say(ckpt_path and f"Using the best checkpoint, {ckpt_path}")
         if loaders is None and datamodule is None and module is self.model:
             datamodule = self.datamodule
         sources = Sources(module, datamodule, {stage: loaders})
         return Call(stage, module, sources, ckpt_path, weights_only, compiler=compiler)
+
+    def _path_to_load(self, given: Location | None) -> Location | None:
+        assigned, self._assigned_path = self._assigned_path, None
+        return assigned if given is None else given
 
     def _refuse_call_within_call(self, fn: str) -> None:
         if self._is_called:
@@ -315,8 +327,8 @@ class Trainer(TrainerMethods):
         """Check the call, and yield what runs it on all ranks. As a context, this stays out of users' tracebacks."""
         from torchere.callbacks import reuse
 
-        own = call.module.configure_callbacks()
-        if own := [own] if isinstance(own, Callback) else list(own or ()):
+        own: Any = call.module.configure_callbacks()
+        if own := [own] if is_a(own, Callback) else list(own or ()):
             kept = [c for c in self.callbacks if not any(isinstance(new, type(c)) for new in own)]
             self.callbacks = arguments.in_order(kept + own)
         arguments.check_call(self, call)
@@ -352,7 +364,7 @@ class Trainer(TrainerMethods):
         self._attach(call)
         self._is_called = self._is_running = True
         try:
-            with among_running(self), self.run.running() as loop:
+            with among_running(self), serving_lightnings_objects(self), self.run.running() as loop:
                 return loop()
         finally:
             self._is_running = False

@@ -17,6 +17,7 @@ from torchere.devices import has_streams
 from torchere.errors import RankError
 from torchere.loggers.versioned import VersionedLogger
 from torchere.seed import reseed_devices
+from torchere.trainer.logging import logger_states
 from torchere.trainer.state import TRAIN
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def report(trainer: Trainer, call: Call, result: Any) -> dict[str, Any]:
         "metrics": trainer.metrics.state_dict(),
         "callbacks": [callback.state_dict() for callback in trainer.callbacks],
         "versions": [logger.version for logger in trainer.loggers],
+        "loggers": logger_states.collect(trainer.loggers),
         "datamodule": None if call.sources.datamodule is None else call.sources.datamodule.state_dict(),
     }
     if call.stage == TRAIN:
@@ -62,6 +64,7 @@ def receive(trainer: Trainer, call: Call, message: dict[str, Any]) -> Any:
     for logger, version in zip(trainer.loggers, message["versions"], strict=True):
         if isinstance(logger, VersionedLogger):
             logger.settle(version)
+    logger_states.load(trainer.loggers, message["loggers"])
     if datamodule is not None and message["datamodule"]:
         datamodule.load_state_dict(message["datamodule"])
     if call.stage == TRAIN:

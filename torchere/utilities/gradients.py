@@ -5,13 +5,15 @@ from torch import Tensor, nn
 
 from torchere.batches.nesting import map_tensors, move_to_device
 from torchere.distributed import process_group
+from torchere.errors import ConfigurationError
 from torchere.module import Module
 from torchere.strategies.sharded import GRADIENT_IS_WITH_OWNER
 
 
 def grad_norm(module: nn.Module, norm_type: float | str, group_separator: str = "/") -> dict[str, Tensor]:
     """The norm of each parameter's gradient and of all together, named as Lightning names them. All ranks call this."""
-    order = float(norm_type)
+    if not (order := float(norm_type)) > 0:
+        raise ConfigurationError(f'grad_norm(norm_type={norm_type!r}): give a number above 0, or "inf".')
     gradients = _gradients_of(module).items()
     norms = {f"grad_{order}_norm{group_separator}{name}": grad.detach().norm(order) for name, grad in gradients}
     norms = map_tensors(norms, lambda norm: getattr(norm, "full_tensor", norm.detach)())

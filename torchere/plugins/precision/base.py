@@ -38,8 +38,16 @@ class PrecisionPlugin:
     def assign_device(self, device: torch.device) -> None:
         """Learn the device, when the Trainer is built. Raise ``ConfigurationError`` to refuse it."""
 
-    def convert_module(self, module: nn.Module) -> None:
-        """Change the module's parameters and buffers in place, before optimizers are built."""
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        """Entered around ``configure_model``, and by ``trainer.init_module``. Weights are converted afterwards."""
+        return nullcontext()
+
+    def convert_module(self, module: nn.Module) -> nn.Module | None:
+        """Change the module's parameters and buffers in place, before optimizers are built.
+
+        The built-in plugins return the same module. The Trainer does not look at what is returned.
+        """
+        return module
 
     def connect(self, module: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:
         """Meet the placed module and its optimizers, before they are wrapped. Return the optimizers to use."""

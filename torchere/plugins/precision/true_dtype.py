@@ -19,7 +19,7 @@ from torchere.registry import Registry
 class TruePrecisionPlugin(PrecisionPlugin):
     """Casts the module and the batch's floats to ``dtype``, which tensors made in a step get too."""
 
-    def convert_module(self, module: nn.Module) -> None:
+    def convert_module(self, module: nn.Module) -> nn.Module | None:
         kept: set[Tensor] = set()
         if torch.finfo(self.dtype).bits < 32:
             kept = kept_tensors(module)
@@ -28,6 +28,7 @@ class TruePrecisionPlugin(PrecisionPlugin):
             module.to(dtype=self.dtype)
         else:  # torch's to() would drop the imaginary part of complex weights.
             convert_tensors(module, lambda tensor: tensor if tensor in kept else self._cast(tensor))
+        return module
 
     def convert_input(self, batch: Any) -> Any:
         return map_tensors(batch, self._cast)

@@ -88,9 +88,12 @@ class DDPStrategy(DistributedStrategy):
         registry.register("ddp_spawn", cls, "ddp, with ranks started by spawning", launcher="spawn")
         registry.register("ddp_fork", cls, "ddp, with ranks started by forking, for notebooks", launcher="fork")
         registry.alias("ddp_notebook", "ddp_fork")
-        for allowed, description in ((True, "ddp, where steps may"), (False, "ddp, where no step may")):
-            name = f"ddp_find_unused_parameters_{str(allowed).lower()}"
-            registry.register(name, cls, f"{description} leave parameters unused", find_unused_parameters=allowed)
+        for allowed, steps in ((True, "steps may"), (False, "no step may")):
+            suffix, options = f"find_unused_parameters_{str(allowed).lower()}", {"find_unused_parameters": allowed}
+            for base, method in {"ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork"}.items():
+                summary = f"{base}, where {steps} leave parameters unused"
+                registry.register(f"{base}_{suffix}", cls, summary, False, start_method=method, **options)
+            registry.alias(f"ddp_notebook_{suffix}", f"ddp_fork_{suffix}")
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if self.world_size > 1:

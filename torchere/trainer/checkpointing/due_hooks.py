@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchere.callbacks import Callback
-from torchere.hooks import overrides
+from torchere.callbacks.foreign import has_hook, monitors_metrics
 from torchere.module import Module
 from torchere.trainer.checkpointing.repeated_hooks import is_users_code
 from torchere.trainer.hook_table import Hooks
@@ -36,7 +36,7 @@ def load_due_hooks(hooks: Hooks, saved: dict[str, list[str]]) -> list[str]:
 def _can_be_called_late(owner: Callback | Module, hook: str) -> bool:
     """No checkpoint holds a batch, or what validation has left in attributes that nobody declared as state."""
     if hook == "on_validation_end":
-        return isinstance(owner, Callback) and (owner.monitors_metrics or overrides(owner, "state_dict", Callback))
+        return not isinstance(owner, Module) and (monitors_metrics(owner) or has_hook(owner, "state_dict"))
     return hook not in _NEVER_LATE
 
 

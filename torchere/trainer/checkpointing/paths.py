@@ -6,10 +6,10 @@ import os
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torchere.callbacks import ModelCheckpoint
+from torchere.callbacks import Checkpoint
 from torchere.callbacks.checkpoint_folders import folders_to_search
 from torchere.checkpoint_format import check_format
-from torchere.errors import CheckpointError
+from torchere.errors import CheckpointError, NoSuchCheckpoint
 from torchere.plugins.io import mapped
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
@@ -26,12 +26,12 @@ def find_checkpoint(trainer: Trainer, wanted: Location | None, weights_only: boo
     trainer.ckpt_path = None
     if wanted is None:
         return None
-    if wanted == "best" and trainer.checkpoint_callback and trainer.checkpoint_callback.best_model_path:
-        wanted = trainer.checkpoint_callback.best_model_path
+    if wanted == "best":
+        wanted = getattr(trainer.checkpoint_callback, "best_model_path", None) or wanted
     if wanted not in ("last", "best"):
         return load(os.fspath(wanted))
     folders = folders_to_search(trainer)
-    extensions = (".ckpt", *(callback.FILE_EXTENSION for callback in trainer.checkpoint_callbacks))
+    extensions = (".ckpt", *(getattr(each, "FILE_EXTENSION", ".ckpt") for each in trainer.checkpoint_callbacks))
     paths = trainer.strategy.broadcast(_newest_first(folders, extensions) if trainer.is_global_zero else [])
     for path in paths:
         checkpoint = load(path, check=False)
@@ -52,7 +52,7 @@ def find_checkpoint(trainer: Trainer, wanted: Location | None, weights_only: boo
         trainer.say(f"{problem}, so training starts afresh.")
         return None
     remedy = "Give a path." if paths else "Run fit first, or give a path."
-    raise CheckpointError(f"{problem}, so ckpt_path={wanted!r} means nothing. {remedy}")
+    raise NoSuchCheckpoint(f"{problem}, so ckpt_path={wanted!r} means nothing. {remedy}")
 
 
 def _load(trainer: Trainer, weights_only: bool | None, path: str, check: bool = True) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _check_same_model(trainer: Trainer, checkpoint: dict[str, Any], path: str, w
         )
 
 
-def _best_named_in(callback: ModelCheckpoint | None, checkpoint: dict[str, Any], path: str) -> str:
+def _best_named_in(callback: Checkpoint | None, checkpoint: dict[str, Any], path: str) -> str:
     best = callback and checkpoint.get("callbacks", {}).get(callback.state_key, {}).get("best_model_path")
     if not best:
         raise CheckpointError(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from torchere.callbacks.checkpoint_folders import default_folder
+from torchere.callbacks.checkpoint_folders import default_folder, dirpath_of
 from torchere.errors import Preempted
 from torchere.plugins.environments import slurm
 
@@ -57,8 +57,7 @@ class Preemption:
 
     def save_and_exit(self, requeue: bool) -> NoReturn:
         trainer, self.is_saving = self._trainer, True
-        callback = trainer.checkpoint_callback
-        folder = (callback and callback.dirpath) or trainer.strategy.broadcast(default_folder(trainer))
+        folder = dirpath_of(trainer.checkpoint_callback) or trainer.strategy.broadcast(default_folder(trainer))
         path = os.path.join(folder, FILE_NAME)
         if trainer.weights_are_fit_to_save():
             trainer.save_checkpoint(path)

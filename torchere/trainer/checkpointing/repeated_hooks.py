@@ -52,7 +52,7 @@ def _users(listeners: Iterable[Listener], hook: str) -> list[Callback | Module]:
 
 
 def _callbacks(owners: Iterable[Callback | Module]) -> CallbackStates:
-    return CallbackStates([owner for owner in owners if isinstance(owner, Callback)])
+    return CallbackStates([owner for owner in owners if not isinstance(owner, Module)])
 
 
 def repeat_epoch_start(trainer: Trainer, listeners: list[Listener], restored_attributes: Collection[str]) -> None:

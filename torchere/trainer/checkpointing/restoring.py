@@ -7,16 +7,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchere import plugins
+from torchere.callbacks.default_checkpoint import DefaultCheckpoint
 from torchere.checkpoint_format import load_weights
-from torchere.errors import CheckpointError
+from torchere.errors import CheckpointError, warn
 from torchere.internals.optimizers import mark_as_stepped
-from torchere.module import Module
+from torchere.module import Module, loads_strictly
 from torchere.plugins.io import mapped
 from torchere.plugins.io.base import Location
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.checkpointing import lightning, migrations
 from torchere.trainer.checkpointing.parameter_groups import AddedGroups, add_missing_groups
 from torchere.trainer.hook_table import Hooks
+from torchere.trainer.logging import logger_states
 from torchere.trainer.snapshots.training_state import CallbackStates, DataModuleState
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ def call_load_hook(module: Module, checkpoint: dict[str, Any]) -> set[str]:
 def restore_weights(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Restore what evaluation needs too: the weights, and the data module's state."""
     module = trainer.lightning_module
-    load = partial(trainer.strategy.load_module_state, strict=module.strict_loading)
+    load = partial(trainer.strategy.load_module_state, strict=loads_strictly(module))
     load_weights(module, mapped.borrow(checkpoint, "state_dict"), load, trainer.ckpt_path)
     DataModuleState(trainer.datamodule).load_state_dict(checkpoint)
 
@@ -61,12 +63,24 @@ def restore_training(trainer: Trainer, hooks: Hooks, checkpoint: dict[str, Any])
         precision.load_state_dict(checkpoint[key])
     hooks.callbacks_load_checkpoint(checkpoint)
     CallbackStates(trainer.callbacks).load_state_dict(checkpoint["callbacks"])
+    _warn_of_missing_callbacks(trainer, checkpoint["callbacks"])
+    logger_states.load(trainer.loggers, checkpoint.get("loggers", {}))
     if lightning.is_lightnings(checkpoint):
         if isinstance(precision, plugins.NativeMixedPrecisionPlugin):
             precision.load_state_dict(lightning.scaler_state(checkpoint))
         return lightning.loop_state(checkpoint, trainer.strategy.data_parallel_size)
     loops: dict[str, Any] = checkpoint["loops"]
     return loops if "due_hooks" in loops else loops | {"due_hooks": migrations.due_hooks(checkpoint, hooks)}
+
+
+def _warn_of_missing_callbacks(trainer: Trainer, saved: dict[str, Any]) -> None:
+    """The default checkpoint's state is only the name of a file, and nobody asked for it."""
+    known = {callback.state_key for callback in (*trainer.callbacks, DefaultCheckpoint())}
+    if (missing := [str(key) for key in saved if key not in known]) and trainer.is_global_zero:
+        warn(
+            f"{trainer.ckpt_path} holds the state of callbacks that this Trainer lacks, and it is lost from here on: "
+            f"{', '.join(missing)}. To keep it, pass those callbacks with the same settings."
+        )
 
 
 def _restore_strategy(strategy: TrainingTypePlugin, saved: dict[str, list[Any]], say: Callable[[str], None]) -> None:

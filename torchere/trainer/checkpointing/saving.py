@@ -16,6 +16,7 @@ from torchere.hyperparameters import checkpoint_entries
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer.checkpointing.finite_weights import non_finite_weights
+from torchere.trainer.logging import logger_states
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -66,6 +67,8 @@ class CheckpointWriter:
             "loops": loops | ({"identity": self.identity} if any(self.identity.values()) else {}),
         }
         plain: dict[str, Any] = _without_numpy(states)
+        if trainer.is_global_zero and (of_loggers := logger_states.collect(trainer.loggers)):
+            plain["loggers"] = of_loggers
         if precision_state := trainer.precision_plugin.state_dict():
             plain[type(trainer.precision_plugin).__qualname__] = precision_state
         return plain

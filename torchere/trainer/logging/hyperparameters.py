@@ -14,8 +14,19 @@ _MB = 2**20
 
 def log_hyperparameters(owners: Sequence[HyperparametersMixin], loggers: Sequence[Logger]) -> None:
     logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
+    for name in _in_conflict([owner for owner in owners if owner._log_hyperparams]) if loggers else ():
+        warn(
+            f"The module and the data module differ in {name!r}, and only the module's value is logged. Rename one."
+        )
     for logger in loggers if logged else ():
         logger.log_hyperparams(to_builtin(logged))
+
+
+def _in_conflict(owners: Sequence[HyperparametersMixin]) -> list[str]:
+    if len(owners) < 2:
+        return []
+    first, second = ({name: repr(value) for name, value in owner.hparams.items()} for owner in owners)
+    return [name for name in first if second.get(name, first[name]) != first[name]]
 
 
 def warn_of_left_out(owners: Sequence[HyperparametersMixin]) -> None:

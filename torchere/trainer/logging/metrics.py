@@ -245,6 +245,13 @@ class Metrics:
         assert self.epoch is not None
         self._write({name: value for name, (total, value) in self.epoch.results.items() if total.logger}, step)
 
+    def forget_last_steps(self) -> None:
+        """Once an evaluation pass has the mean of a value, callbacks have no use for its last batch's."""
+        assert self.epoch is not None
+        for route in self.epoch.routes.values():
+            if route.total and route.step_name:
+                self.for_callbacks.pop(route.step_name, None)
+
     def reset_metric_objects(self) -> None:
         assert self.epoch is not None
         for total, _ in self.epoch.results.values():
@@ -261,14 +268,18 @@ class Metrics:
             for name in sorted({name for of_rank in of_ranks for name in of_rank[offset]}):
                 parts, weights, syncs = zip(*(r[offset][name] for r in of_ranks if name in r[offset]), strict=True)
                 values[name] = self.for_loggers[name] = float(combine(syncs[0], parts, weights))
-            self._write(values, first_step + offset)
+            self._write(values, first_step + offset, is_step=True)
 
-    def _write(self, values: dict[str, Any], step: int) -> None:
+    def _counters_for(self, is_step: bool) -> dict[str, float]:
+        """What goes to the loggers beside a step's values, or an epoch's."""
+        return {"epoch": self._trainer.current_epoch}
+
+    def _write(self, values: dict[str, Any], step: int, is_step: bool = False) -> None:
         trainer = self._trainer
         if values and trainer.is_global_zero and self.epoch and self.epoch.writes:
             plain = {name: float(value) for name, value in values.items()}
             step = int(plain.pop("step", step))
-            write_metrics(trainer.loggers, {"epoch": trainer.current_epoch} | plain, step)
+            write_metrics(trainer.loggers, self._counters_for(is_step) | plain, step)
 
     def agreed(self, name: str) -> tuple[float | None, list[str]]:
         """The mean of a value over the ranks that have it, and the names that there are to choose from."""

@@ -94,7 +94,7 @@ class AutomaticOptimization(Optimization):
         ends_update = is_final or self.pending + 1 >= self._accumulate
         votes = self.stopping.requests() if self.has_other_ranks else ()
         update.add(self.optimizer, loss, weight, ends_update, votes)
-        self.pending = 0 if ends_update else self.pending + 1
+        self.pending, self.rounds_in_step = (0, self.pending) if ends_update else (self.pending + 1, 0)
         if self.is_compiled and is_first and not ends_update:
             self.copy_gradients_out_of_graph()
 
@@ -109,7 +109,7 @@ class AutomaticOptimization(Optimization):
         progress = self.trainer.progress
         self.stop_requests = self.update.votes
         self._apply_gradients()
-        self._batches = []
+        self._batches, self.rounds_in_step = [], 0
         progress.updates += 1
         progress.global_step += 1
         if self.lists.holder.lr_scheduler_configs != self.configs:

@@ -20,7 +20,7 @@ from torchere.trainer.loaders import Loaders
 from torchere.trainer.logging.metrics import Row
 from torchere.trainer.loops.interruption import BeforeValidation, Interrupted
 from torchere.trainer.loops.modes import Modes
-from torchere.trainer.loops.steps import Steps
+from torchere.trainer.loops.steps import Steps, check_loader_index
 from torchere.trainer.loops.uneven import UnevenGuard, UnevenRound, dummy_step, explaining_idleness
 from torchere.trainer.snapshots import Snapshot
 from torchere.trainer.snapshots.module_state import MetricObjects
@@ -56,11 +56,11 @@ class EvaluationLoop:
         """Returns each loader's metrics."""
         trainer, metrics, hooks = self.trainer, self.trainer.metrics, self.hooks.of[stage]
         trainer.state.stage = "sanity_check" if is_sanity_check else stage.name
-        rows: list[Row] = []
+        rows_of_loaders: dict[int, list[Row]] = {}
 
-        def after_round(index: int) -> None:
+        def after_round(loader_index: int, index: int) -> None:
             if trainer.loggers:
-                rows.append(metrics.row)
+                rows_of_loaders.setdefault(loader_index, []).append(metrics.row)
                 metrics.row = {}
             if abort_if_signalled and (index + 1) % _ROUNDS_BETWEEN_SIGNAL_CHECKS == 0:
                 abort_if_signalled()
@@ -72,13 +72,15 @@ class EvaluationLoop:
                 self.loaders.refresh(stage)
                 self.run_batches(stage, after_round, limit=trainer.num_sanity_val_steps if is_sanity_check else -1)
                 hooks.end.schedule()
+                metrics.forget_last_steps()
                 metrics.reduce_epoch()
                 if hooks.epoch_end:
                     with explaining_idleness(trainer.global_rank, self.idle_for):
                         hooks.epoch_end()
                     metrics.reduce_epoch()
                 if trainer.loggers and not is_sanity_check:
-                    metrics.write_rows(rows, trainer.progress.count_logged_rounds(stage, len(rows)))
+                    for loader_index, rows in rows_of_loaders.items():
+                        metrics.write_rows(rows, trainer.progress.count_logged_rounds(stage, loader_index, len(rows)))
                     metrics.write_epoch(max(trainer.progress.updates - (trainer.state.fn == "fit"), 0))
                 with torch.inference_mode(False):  # Or their new state could not be updated in a later fit.
                     metrics.reset_metric_objects()
@@ -156,13 +158,16 @@ class EvaluationLoop:
     def run_batches(
         self,
         stage: Stage,
-        after_round: Callable[[int], None] | None = None,
+        after_round: Callable[[int, int], None] | None = None,
         on_output: Callable[[Any, DistributedLoader, int], None] | None = None,
         limit: int = -1,
     ) -> None:
         """Run the stage's step on each loader in turn. Ranks do not wait for each other between rounds."""
         trainer, metrics, hooks, loaders = self.trainer, self.trainer.metrics, self.hooks.of[stage], self.loaders[stage]
         step, arity = self._steps.resolve(stage, len(loaders))
+        for hook, name in ((hooks.batch_start, "start"), (hooks.batch_end, "end")):
+            for owner, _ in hook:
+                check_loader_index(owner, f"on_{stage.hook}_batch_{name}", len(loaders))
         run_step = trainer.profiler.timed(stage.step, trainer.accelerator.run_step)
         all_must_step, after_transfer = trainer.strategy.needs_every_rank_to_step, self.loaders.after_transfer
 
@@ -199,7 +204,7 @@ class EvaluationLoop:
                     elif dummy is not NO_BATCH:
                         run_dummy_batch(loader_index, dummy, loader.batch_index(done))
                     if after_round:
-                        after_round(done)
+                        after_round(loader_index, done)
                     done, has_had_batch = done + 1, has_had_batch or batch is not NO_BATCH
             if not done:
                 raise empty_error(loader.loader, loader.settings.name)

@@ -55,6 +55,7 @@ class FitLoop:
         if self._is_done():
             trainer.say(f"Nothing is left to train: {progress.epoch} epochs and {progress.global_step} steps are done.")
         self._data_wait = DataWaitWarning(trainer.is_global_zero)
+        self.validation.restart_clock()
         while not self._is_done():
             with self.metrics.collecting(training=True):
                 self._epoch()
@@ -153,6 +154,7 @@ class FitLoop:
             if not self.evaluation.validate_unless_signalled(before, self.stopping.is_signalled):
                 progress.validated_at = validated_before
         self.trainer.state.stage = TRAIN.name
+        self.validation.restart_clock()
         self.stopping.agree(may_exit=not optimization.pending)
 
     # An epoch's rounds

@@ -36,6 +36,8 @@ class Optimization(ABC):
     """Whether any rank has had a loss to differentiate."""
     pending = 0
     """Rounds whose gradients wait for their update."""
+    rounds_in_step = 0
+    """Those that were pending, from the update's last backward pass until the optimizer has stepped."""
     stop_requests: Sequence[float] = ()
     """With several ranks, the sums of their ``StopRequests`` as of the latest update."""
 
@@ -79,7 +81,8 @@ class Optimization(ABC):
 
     def use(self, optimizers: list[Optimizer], configs: list[SchedulerConfig]) -> None:
         self.optimizers, self.configs = optimizers, configs
-        self.managed = [ManagedOptimizer(each, self.step_optimizer, self.strategy.zero_grad) for each in optimizers]
+        services = self.step_optimizer, self.strategy.zero_grad, self.module.toggled_optimizer
+        self.managed = [ManagedOptimizer(each, *services) for each in optimizers]
         self.schedulers.use(configs if self.is_automatic else [], optimizers)
 
     def follow_optimizers(self) -> None:

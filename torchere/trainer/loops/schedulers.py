@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchere.errors import warn
+from torchere.errors import ConfigurationError, warn
 from torchere.hooks import overrides
 from torchere.module import Module
 from torchere.optimization.optimizers import SchedulerConfig, without_optimizer
@@ -24,9 +24,15 @@ class Schedulers:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._is_custom = overrides(self._module, "lr_scheduler_step", Module)
         self._latest_watched: dict[int, object] = {}
-        self._may_warn_of_old_value = trainer.is_global_zero
+        self._may_warn_of_old_value = self._may_warn_of_no_value = trainer.is_global_zero
 
     def use(self, configs: Sequence[SchedulerConfig], optimizers: Sequence[Optimizer]) -> None:
+        for scheduler in (config.scheduler for config in configs if not self._is_custom):
+            if not hasattr(scheduler, "step"):
+                raise ConfigurationError(
+                    f"The scheduler {type(scheduler).__name__} has no step method. Override lr_scheduler_step on the "
+                    "module, to say how it is stepped."
+                )
         self.configs = configs
         self._left_behind = without_optimizer(configs, optimizers) if self._trainer.is_global_zero else []
 
@@ -59,7 +65,11 @@ class Schedulers:
                 'a lack of progress. Set its "interval" and "frequency" to how often that is logged.'
             )
         self._latest_watched[id(config)] = logged
-        return self._trainer.read_metric(monitor, name if config.strict else None)
+        value = self._trainer.read_metric(monitor, name if config.strict else None)
+        if value is None and not config.strict and self._may_warn_of_no_value:
+            self._may_warn_of_no_value = False
+            warn(f"The {name} does not step while {monitor!r} is not logged. Is that the right name?", RuntimeWarning)
+        return value
 
     def _warn_of_left_behind(self) -> None:
         name, self._left_behind = type(self._left_behind[0].scheduler).__name__, []

@@ -3,7 +3,7 @@
 import inspect
 from dataclasses import dataclass
 
-from torchere.errors import ConfigurationError
+from torchere.errors import WrongDefinition
 from torchere.module import Module
 from torchere.plugins import PrecisionPlugin
 from torchere.strategies import Step
@@ -35,9 +35,30 @@ class Steps:
         if not accepts or requires > (2 if stage == TRAIN else 3) or (several and accepts < 3):
             wanted = "batch, batch_idx" + ("" if stage == TRAIN else ", dataloader_idx=0")
             reason = "There are several loaders, so define" if several else "Define"
-            raise ConfigurationError(
+            raise WrongDefinition(
                 f"{stage.step} has the wrong parameters. {reason} it as {stage.step}(self, {wanted})."
             )
         if positional and positional[0].name == "dataloader_iter":
             refuse(f"{stage.step}(dataloader_iter)", "Take a batch. Batches are loaded and copied ahead by themselves.")
         return min(accepts, 3 if several or requires == 3 else 2)
+
+
+def check_loader_index(owner: object, hook: str, loader_count: int) -> None:
+    """A hook around a batch of evaluation is passed ``dataloader_idx`` only if there are several loaders."""
+    signature = inspect.signature(getattr(owner, hook))
+    count = 2 + hook.endswith("_end") + 2 * (not isinstance(owner, Module))
+    if loader_count > 1 and _takes(signature, count) and not _takes(signature, count + 1):
+        fix = "There are several loaders, so add the parameter dataloader_idx=0."
+    elif loader_count == 1 and "dataloader_idx" in signature.parameters and not _takes(signature, count):
+        fix = "There is one loader, so give it a default: dataloader_idx=0."
+    else:
+        return
+    raise WrongDefinition(f"{type(owner).__name__}.{hook} has the wrong parameters. {fix}")
+
+
+def _takes(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True

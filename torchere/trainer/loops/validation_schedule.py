@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import time
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from torchere.errors import ConfigurationError
@@ -20,6 +22,12 @@ class ValidationSchedule:
         self._loaders = loaders
         self.is_outdated = False
         """Whether a setting was changed since ``follow_settings``."""
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """A time as ``val_check_interval`` counts from the start of training, and from the end of each validation."""
+        self._clock_started = time.monotonic()
+        self._clock_read_at, self._time_was_up = self._progress.total_rounds, False
 
     def follow_settings(self) -> None:
         """A new ``limit_val_batches`` may switch validation on or off. All ranks call this together."""
@@ -32,6 +40,8 @@ class ValidationSchedule:
         interval, rounds = self._trainer.val_check_interval, self._loaders.train.full_length
         if not self._loaders[VALIDATE] or self._trainer.validates_at_epoch_end:
             return None
+        if isinstance(interval, timedelta):
+            return 1  # After any round, if the time is up.
         if isinstance(interval, float):
             if rounds is None:
                 raise ConfigurationError(
@@ -65,4 +75,14 @@ class ValidationSchedule:
 
     def _ends(self, interval: int) -> bool:
         progress = self._progress
+        if isinstance(period := self._trainer.val_check_interval, timedelta):
+            return self._time_is_up(period)
         return (progress.rounds if self._trainer.check_val_every_n_epoch else progress.total_rounds) % interval == 0
+
+    def _time_is_up(self, period: timedelta) -> bool:
+        """The ranks' clocks differ, so they decide together, once for each round."""
+        if self._clock_read_at != self._progress.total_rounds:
+            is_up = time.monotonic() - self._clock_started >= period.total_seconds()
+            self._clock_read_at = self._progress.total_rounds
+            self._time_was_up = self._trainer.strategy.reduce_boolean_decision(is_up, all=False)
+        return self._time_was_up

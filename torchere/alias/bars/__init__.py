@@ -1,0 +1,1 @@
+"""Progress bars with the attributes and overridable methods of Lightning's. The default bar stays torchere's own."""
