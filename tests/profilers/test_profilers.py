@@ -151,6 +151,8 @@ def test_each_cycle_of_a_schedule_is_kept():
 def test_a_run_that_is_too_short_to_record_says_so(capsys):
     trainer(profiler="pytorch", max_steps=1).fit(Net(), loader())
     assert "schedule=None" in capsys.readouterr().out
+    trainer(profiler="pytorch", fast_dev_run=True).fit(Net(), loader())
+    assert "training_step" in capsys.readouterr().out
 
 
 def test_bad_arguments():

@@ -69,7 +69,7 @@ class MLFlowLogger(HostedLogger):
         return MlflowClient(self._tracking_uri)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"_unconfirmed": []}
+        state: dict[str, Any] = super().__getstate__() | {"_unconfirmed": []}
         state.pop("_mlflow_client", None)
         return state
 

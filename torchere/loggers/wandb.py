@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any, Literal
 
 from torch import nn
@@ -140,8 +141,7 @@ class WandbLogger(HostedLogger):
 
     def _run_of_parent(self) -> Any:
         """In a spawned rank, the run that the spawning process has open."""
-        import wandb
-
+        wandb: Any = import_module("wandb")  # Its stub file leaves out these two names.
         if self._run_is_held_by not in (None, os.getpid()):
             with suppress(wandb.UsageError):  # It has been finished since, and is opened anew.
                 return wandb.attach(self._run_id)

@@ -117,7 +117,7 @@ class PyTorchProfiler(Profiler):
         self._ranges: list[tuple[str, ExitStack]] = []
         self._module: nn.Module | None = None
         self._traces: list[str] = []
-        self._is_over = False
+        self._is_over = self._has_one_step = False
 
     def _start_afresh(self, stage: str) -> None:
         super()._start_afresh(stage)
@@ -125,6 +125,7 @@ class PyTorchProfiler(Profiler):
 
     def watch(self, module: nn.Module) -> None:
         self._module = module
+        self._has_one_step = getattr(getattr(module, "trainer", None), "fast_dev_run", 0) == 1  # None to warm up on.
 
     def start(self, action_name: str) -> None:
         is_step = action_name == _STEPS.get(self._stage)
@@ -145,7 +146,7 @@ class PyTorchProfiler(Profiler):
                 return
 
     def _schedule(self) -> Any:
-        if "schedule" in self.profiler_kwargs or self.emit_nvtx or self._stage not in _STEPS:
+        if "schedule" in self.profiler_kwargs or self.emit_nvtx or self._has_one_step or self._stage not in _STEPS:
             return self.profiler_kwargs.get("schedule")
         return torch.profiler.schedule(wait=0, warmup=1, active=5, repeat=1)
 
@@ -161,7 +162,7 @@ class PyTorchProfiler(Profiler):
             self._recording.enter_context(torch.cuda.profiler.profile())
             self._recording.enter_context(torch.autograd.profiler.emit_nvtx(record_shapes=shapes))
             return
-        options = {"acc_events": True} | self.profiler_kwargs
+        options: dict[str, Any] = {"acc_events": True} | self.profiler_kwargs
         options |= {"schedule": self._schedule(), "on_trace_ready": self._collect}
         self.profiler = self._recording.enter_context(torch.profiler.profile(**options))
 
