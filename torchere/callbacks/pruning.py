@@ -85,8 +85,12 @@ class ModelPruning(Callback):
         self._use_global_unstructured = check.flag(self, "use_global_unstructured", use_global_unstructured)
         self.pruning_fn = self._checked_method(pruning_fn, pruning_dim, pruning_norm)
         self._given_parameters = list(parameters_to_prune or ())
+        if not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in self._given_parameters):
+            check.reject(self, "parameters_to_prune", parameters_to_prune, 'give pairs such as (layer, "weight").')
         names = [parameter_names] if isinstance(parameter_names, str) else parameter_names or self.PARAMETER_NAMES
-        self._parameter_names = [check.choice(self, "parameter_names", name, self.PARAMETER_NAMES) for name in names]
+        if not all(name in self.PARAMETER_NAMES for name in names):
+            check.reject(self, "parameter_names", names, f"choose from {', '.join(self.PARAMETER_NAMES)}.")
+        self._parameter_names = list(names)
         self.amount = amount
         self._apply_pruning = _switch(self, "apply_pruning", apply_pruning)
         self._make_pruning_permanent = check.flag(self, "make_pruning_permanent", make_pruning_permanent)
@@ -108,12 +112,13 @@ class ModelPruning(Callback):
         else:
             check.reject(self, "pruning_fn", given, f"give a subclass of BasePruningMethod, or one of {[*_METHODS]}.")
         options = {}
-        if method in (prune.LnStructured, prune.RandomStructured):
+        if dim is not None or method in (prune.LnStructured, prune.RandomStructured):
             options["dim"] = check.whole_number(self, "pruning_dim", dim, least=-torch.inf)
-        if method is prune.LnStructured:
+        if norm is not None or method is prune.LnStructured:
             options["n"] = norm if norm in ("fro", "nuc") else check.real_number(self, "pruning_norm", norm)
         if not self._use_global_unstructured:
-            return partial(method.apply, **options)
+            taken = options.keys() & inspect.signature(method).parameters
+            return partial(method.apply, **{name: options[name] for name in taken})
         if getattr(method, "PRUNING_TYPE", None) != "unstructured":
             check.reject(self, "pruning_fn", given, "this is not unstructured, so pass use_global_unstructured=False.")
         return method

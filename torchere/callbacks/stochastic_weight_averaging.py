@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -51,8 +51,7 @@ class StochasticWeightAveraging(Callback):
         avg_fn: AverageFunction | None = None,
         device: torch.device | str | None = "cpu",
     ) -> None:
-        is_list = isinstance(swa_lrs, Iterable) and not isinstance(swa_lrs, str)
-        self._swa_lrs: Any = [*map(self._checked_rate, swa_lrs)] if is_list else self._checked_rate(swa_lrs)  # type: ignore[arg-type]
+        self._swa_lrs = self._checked_rates(swa_lrs)
         self._swa_epoch_start: int | float = (
             check.whole_number(self, "swa_epoch_start", swa_epoch_start, least=1)
             if isinstance(swa_epoch_start, Integral)
@@ -69,10 +68,11 @@ class StochasticWeightAveraging(Callback):
         self._has_batch_norm_epoch = False
         self._start_afresh()
 
-    def _checked_rate(self, rate: Any) -> float:
-        if isinstance(rate, Integral) or not check.real_number(self, "swa_lrs", rate, least=0):
-            check.reject(self, "swa_lrs", rate, "give a positive float, or a list with one for each parameter group.")
-        return float(rate)
+    def _checked_rates(self, given: Any) -> float | list[float]:
+        rates = list(given) if isinstance(given, Iterable) else [given]
+        if not rates or not all(isinstance(r, Real) and not isinstance(r, Integral) and float(r) > 0 for r in rates):
+            check.reject(self, "swa_lrs", given, "give a positive float, or a list with one for each parameter group.")
+        return [*map(float, rates)] if isinstance(given, Iterable) else float(given)
 
     def _start_afresh(self) -> None:
         self.n_averaged: Tensor | None = None
