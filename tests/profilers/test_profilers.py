@@ -138,6 +138,14 @@ def test_without_a_schedule_the_whole_run_is_recorded(names_modules):
 
 
 @of_torch
+def test_naming_layers_does_not_compile_them_again():
+    model, graphs = Net(), []
+    model.net = torch.compile(model.net, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    trainer(profiler="pytorch").fit(model, loader(4, 24))
+    assert len(graphs) == 1
+
+
+@of_torch
 def test_each_cycle_of_a_schedule_is_kept():
     schedule, seen = torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=2), []
     trainer(profiler=PyTorchProfiler("files", schedule=schedule)).fit(Net(), loader())

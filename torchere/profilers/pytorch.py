@@ -115,7 +115,7 @@ class PyTorchProfiler(Profiler):
         """torch's list of what was recorded."""
         self._recording: ExitStack | None = None
         self._ranges: list[tuple[str, ExitStack]] = []
-        self._module: nn.Module | None = None
+        self._unlabelled: nn.Module | None = None
         self._traces: list[str] = []
         self._is_over = self._has_one_step = False
 
@@ -124,8 +124,10 @@ class PyTorchProfiler(Profiler):
         self.function_events, self._traces, self._is_over = None, [], False
 
     def watch(self, module: nn.Module) -> None:
-        self._module = module
-        self._has_one_step = getattr(getattr(module, "trainer", None), "fast_dev_run", 0) == 1  # None to warm up on.
+        trainer = getattr(module, "trainer", None)
+        is_compiled = getattr(trainer, "compile_options", None) is not None  # A graph has no layers to name.
+        self._unlabelled = module if self.record_module_names and not is_compiled else None
+        self._has_one_step = getattr(trainer, "fast_dev_run", 0) == 1  # None to warm up on.
 
     def start(self, action_name: str) -> None:
         is_step = action_name == _STEPS.get(self._stage)
@@ -133,10 +135,12 @@ class PyTorchProfiler(Profiler):
             self._begin()
         elif is_step and self.profiler:
             self.profiler.step()
+        if self._recording is not None and self._unlabelled is not None and action_name in _STEPS.values():
+            # Once for the run: code that the user has compiled would be compiled again for each new set of hooks.
+            self._recording.enter_context(RegisterRecordFunction(self._unlabelled))
+            self._unlabelled = None
         contexts = ExitStack()
         contexts.enter_context(torch.profiler.record_function(action_name))
-        if self.record_module_names and self._module is not None and action_name in _STEPS.values() and self._is_on():
-            contexts.enter_context(RegisterRecordFunction(self._module))
         self._ranges.append((action_name, contexts))
 
     def stop(self, action_name: str) -> None:
@@ -149,11 +153,6 @@ class PyTorchProfiler(Profiler):
         if "schedule" in self.profiler_kwargs or self.emit_nvtx or self._has_one_step or self._stage not in _STEPS:
             return self.profiler_kwargs.get("schedule")
         return torch.profiler.schedule(wait=0, warmup=1, active=5, repeat=1)
-
-    def _is_on(self) -> bool:
-        if self.profiler is None:
-            return self._recording is not None
-        return bool(self.profiler.current_action != torch.profiler.ProfilerAction.NONE)
 
     def _begin(self) -> None:
         self._recording = ExitStack()
@@ -184,7 +183,7 @@ class PyTorchProfiler(Profiler):
         self._is_over = self._stage in _STEPS  # The hooks that are yet to come must not start it again.
         while self._ranges:
             self._ranges.pop()[1].close()
-        recording, self._recording, self.profiler, self._module = self._recording, None, None, None
+        recording, self._recording, self.profiler, self._unlabelled = self._recording, None, None, None
         if recording is not None:
             recording.close()
 
@@ -202,4 +201,6 @@ class PyTorchProfiler(Profiler):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, and nothing of the recording."""
-        return vars(self) | dict.fromkeys(("profiler", "function_events", "_recording", "_module")) | {"_ranges": []}
+        return (
+            vars(self) | dict.fromkeys(("profiler", "function_events", "_recording", "_unlabelled")) | {"_ranges": []}
+        )
