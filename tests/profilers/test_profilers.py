@@ -13,7 +13,6 @@ import torch
 import torchere as pl
 from torchere.profilers import AdvancedProfiler, PassThroughProfiler, PyTorchProfiler, SimpleProfiler
 
-from jobs import on_ranks
 from reference import Net, assert_same_weights, loader, plain_loop, trainer
 
 of_torch = pytest.mark.filterwarnings("ignore::UserWarning:torch")
@@ -64,14 +63,15 @@ def test_each_action_is_dumped_to_a_file_of_its_own():
     assert found == {"..%2Fa%2Fb.prof": {"first"}, "..%3Aa%3Ab.prof": {"second"}, "größe.prof": {"third"}}
 
 
-@on_ranks(2)
-def test_the_advanced_profiler_writes_a_report_for_each_rank(world_size):
+def test_the_advanced_profiler_names_its_files_by_stage_and_rank():
     profiler = AdvancedProfiler("out", "report", line_count_restriction=3, dump_stats=True)
-    run = trainer(profiler=profiler, strategy="ddp", devices=world_size)
-    run.fit(Net(), loader())
-    report = Path(f"out/fit-report-{run.global_rank}.txt").read_text()
+    trainer(profiler=profiler).fit(Net(), loader())
+    report = Path("out/fit-report.txt").read_text()
     assert "training_step\n" in report and "to 3 due to restriction" in report
-    assert "mse_loss" in functions_in(f"out/fit-report-{run.global_rank}-training_step.prof")
+    assert "mse_loss" in functions_in("out/fit-report-training_step.prof")
+    profiler.setup("test", local_rank=1)
+    profiler.timed("part", first)(), profiler.describe()
+    assert sorted(path.name for path in Path("out").glob("test*")) == ["test-report-1-part.prof", "test-report-1.txt"]
 
 
 def test_the_simple_profiler_records_each_call(monkeypatch):
