@@ -91,7 +91,7 @@ def test_its_attributes():
     with pytest.raises(TypeError, match="no length"):
         len(combined)
     for name in ("flattened", "limits"):
-        with pytest.raises(pl.ConfigurationError, match="given 1 items.*3 loaders"):
+        with pytest.raises(pl.ConfigurationError, match=r"given 1 items.*3 loaders"):
             setattr(combined, name, [1])
 
 

@@ -73,3 +73,10 @@ def test_a_resumed_run_gets_the_same_loaders(case):
     for step in (1, 6, 7, 11):
         rest = seen(pl, *case, f"whole/step={step}.ckpt", **saving(f"from {step}"))
         assert rest == whole[-len(rest) :]
+
+
+def test_validation_may_begin_and_end_with_a_reload():
+    model = model_for(pl)
+    model.val_dataloader = lambda: DataLoader(torch.tensor([7.0])) if model.current_epoch in (1, 2) else None
+    pl.Trainer(**QUIET, accelerator="cpu", max_epochs=5, reload_dataloaders_every_n_epochs=1).fit(model)
+    assert [index for index, value in enumerate(model.seen) if value == 7] == [4, 7]

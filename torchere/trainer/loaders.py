@@ -99,6 +99,7 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
         if trainer.state.fn != "fit" or not (every := trainer.reload_dataloaders_every_n_epochs):
             return
         if not (latest and latest["serves_validation"]) or trainer.current_epoch - latest["epoch"] >= every:
+            trainer.state.stage = VALIDATE.name
             self.request_validation()
 
     def close(self, *stages: Stage) -> None:

@@ -1,6 +1,5 @@
 """Trying ever larger batches, until one does not fit into memory."""
 
-import gc
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,7 +20,7 @@ from torchere.trainer.call import Call
 from torchere.trainer.snapshots import Snapshot
 from torchere.trainer.state import TRAIN, VALIDATE, Phase, Stage
 from torchere.tuner.attribute import TunedAttribute
-from torchere.tuner.finder import Finder, leaving_no_trace
+from torchere.tuner.finder import Finder, free_memory, leaving_no_trace
 from torchere.tuner.lone_rank import LoneRank
 from torchere.tuner.runs import run_trial
 
@@ -141,6 +140,7 @@ class BatchSizeFinder(Finder):
         attribute = self._attribute(trainer.lightning_module, trainer.datamodule)
         with leaving_no_trace(trainer, attribute) as before:
             enough, most = self._bounds(trainer, attribute)
+            before.restore()
             size = self._largest(partial(self._fits, trainer, attribute, before), enough, most)
         return max(1, int(size * (1 - self._margin))) if self._mode == "binsearch" else size
 
@@ -176,7 +176,6 @@ class BatchSizeFinder(Finder):
         return size
 
     def _fits(self, trainer: Trainer, attribute: TunedAttribute, before: Snapshot, size: int) -> bool:
-        before.restore()
         attribute.set(size)
         try:
             self._try(trainer)
@@ -185,11 +184,8 @@ class BatchSizeFinder(Finder):
             if not is_oom_error(error):
                 raise
             fits_here = False
-        if not fits_here:  # Only now has the exception let go of the step's tensors.
-            before.restore()
-            gc.collect()
-        if empty_cache := getattr(getattr(torch, trainer.strategy.root_device.type, None), "empty_cache", None):
-            empty_cache()
+        before.restore()
+        free_memory(trainer)  # Only now has the exception let go of the step's tensors.
         fits = trainer.strategy.reduce_boolean_decision(fits_here, all=True)
         trainer.say(f"Batch size {size} {'fits' if fits else 'runs out of memory'}.")
         return fits

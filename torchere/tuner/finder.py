@@ -1,8 +1,11 @@
 """What the two finders share: leaving no trace, the strategies that allow that, and resuming."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
+
+import torch
 
 from torchere.callbacks import Callback
 from torchere.errors import ConfigurationError, warn
@@ -73,9 +76,19 @@ def leaving_no_trace(trainer: Trainer, *more: Stateful) -> Iterator[Snapshot]:
     """Around trials within a run. All is put back even if they fail."""
     run = trainer.run
     owners = [run.module, run.datamodule, *trainer.optimizers, *(c.scheduler for c in trainer.lr_scheduler_configs)]
-    parts = [UserObjects(owners, [run.call.sources]), RandomState(trainer.accelerator), StrategyState(trainer.strategy)]
-    snapshot = Snapshot(*parts, *([trainer.precision_plugin] if trainer.state.fn == "fit" else []), *more)
+    plugins: list[Stateful] = [StrategyState(trainer.strategy)]
+    plugins += [trainer.precision_plugin] if trainer.state.fn == "fit" else []
+    snapshot = Snapshot(UserObjects(owners, [run.call.sources]), RandomState(trainer.accelerator), *plugins, *more)
     try:
         yield snapshot
     finally:
         snapshot.restore()
+        free_memory(trainer)
+
+
+def free_memory(trainer: Trainer) -> None:
+    """The parts of a finished trial refer to each other, so only the garbage collector frees their tensors."""
+    if (device_type := trainer.strategy.root_device.type) != "cpu":
+        gc.collect()
+        if empty_cache := getattr(getattr(torch, device_type, None), "empty_cache", None):
+            empty_cache()

@@ -138,7 +138,7 @@ class _Recorder(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         if (batch_idx + 1) % trainer.accumulate_grad_batches:
             return
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         weight = 0 if loss is None or trainer.batch_is_borrowed else _weight_of(trainer, outputs)
         # Lightning reports the loss as a share of the update's.
         self._weighted_loss = (float((loss / trainer.accumulate_grad_batches).detach()) if weight else 0), weight

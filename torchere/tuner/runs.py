@@ -1,6 +1,6 @@
 """The two parts of a run that a search needs apart: setting the model up, and a short loop on it.
 
-Each is made by a quiet copy of the user's Trainer, which hooks see as ``self.trainer``.
+Each is made by a copy of the user's Trainer, which hooks see as ``self.trainer``.
 """
 
 import copy
@@ -31,7 +31,7 @@ from torchere.trainer.state import PREDICT, TRAIN, Progress, Stage, TrainerState
 T = TypeVar("T")
 
 
-def quiet_copy(trainer: Trainer, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
+def copy_of(trainer: Trainer, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
     """It has the same settings and strategy, and counters, metrics and a loss scale of its own."""
     other = copy.copy(trainer)
     accelerator = copy.copy(trainer.accelerator)
@@ -46,7 +46,6 @@ def quiet_copy(trainer: Trainer, callbacks: Sequence[Callback], **settings: Any)
         profiler=Profiler(),
         compile_options=None,
         should_stop=False,
-        quiet=True,
         **settings,
     )
     other.callbacks = list(callbacks)
@@ -55,7 +54,8 @@ def quiet_copy(trainer: Trainer, callbacks: Sequence[Callback], **settings: Any)
 
 def launch_search(trainer: Trainer, call: Call, search: Callable[[Trainer], T]) -> T:
     """Set the model up on all ranks as the call would, and run ``search`` where ``on_fit_start`` would come."""
-    return trainer.strategy.launch(partial(_set_up_and_search, trainer, call, search), _unchanged, _unchanged)
+    result: T = trainer.strategy.launch(partial(_set_up_and_search, trainer, call, search), _unchanged, _unchanged)
+    return result
 
 
 def _set_up_and_search(trainer: Trainer, call: Call, search: Callable[[Trainer], T]) -> T:
@@ -74,11 +74,11 @@ def run_trial(
     callbacks: Sequence[Callback] = (),
     strategy: TrainingTypePlugin | None = None,
     **settings: Any,
-) -> Trainer:
+) -> None:
     """Run a stage on the module and optimizers of a running Trainer, from the start of its epoch. Undo nothing."""
     progress = replace(trainer.progress, logged_rounds={})
     progress.start_epoch(progress.epoch)
-    other = quiet_copy(trainer, callbacks, **settings)
+    other = copy_of(trainer, callbacks, quiet=True, **settings)
     other.progress, other.accelerator.training_type_plugin = progress, strategy or trainer.strategy
     call = replace(trainer.run.call, stage=stage, sources=trainer.run.call.sources.unasked(), ckpt_path=None)
     with _running(other, replace(call, compiler=None), _Trial) as run:
@@ -87,7 +87,6 @@ def run_trial(
             run.train(trainer.optimizers, trainer.lr_scheduler_configs)
         else:
             run.evaluate()
-    return other
 
 
 R = TypeVar("R", bound=Run)

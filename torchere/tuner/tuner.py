@@ -17,9 +17,9 @@ from torchere.trainer.snapshots.random_state import RandomState
 from torchere.trainer.sources import Sources
 from torchere.trainer.state import PREDICT, TEST, TRAIN, VALIDATE
 from torchere.tuner.batch_size_finder import BatchSizeFinder
-from torchere.tuner.finder import Finder
+from torchere.tuner.finder import Finder, free_memory
 from torchere.tuner.lr_finder import LearningRateFinder
-from torchere.tuner.runs import launch_search, quiet_copy
+from torchere.tuner.runs import copy_of, launch_search
 from torchere.tuner.sweep import LearningRateSweep
 from torchere.tuner.user_objects import UserObjects
 
@@ -116,7 +116,7 @@ class Tuner:
         own: Any = module.configure_callbacks() or []
         callbacks: list[Callback] = [*trainer.callbacks, *(own if isinstance(own, (list, tuple)) else [own])]
         callbacks = [each for each in callbacks if not isinstance(each, (ModelCheckpoint, ProgressBar, Finder))]
-        other = quiet_copy(trainer, callbacks)
+        other = copy_of(trainer, callbacks)
         arguments.check_call(other, call)
         objects = UserObjects([module, datamodule, *callbacks], [call.sources])
         before = Snapshot(objects, RandomState(trainer.accelerator))
@@ -125,6 +125,8 @@ class Tuner:
                 result = launch_search(other, call, search)
             finally:
                 before.restore()
+        del other
+        free_memory(trainer)
         if trainer.model is None:  # As after any call, the Trainer knows its module, data module and loaders.
             latest_call = trainer.state.fn
             trainer._attach(call)

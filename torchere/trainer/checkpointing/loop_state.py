@@ -131,6 +131,9 @@ class LoopState:
         every, epoch = self._trainer.reload_dataloaders_every_n_epochs, self._progress.epoch
         if every and epoch and epoch % every == 0 and self._progress.phase <= Phase.VALIDATION:
             self._loaders.reload(TRAIN)
+            if not self._loaders[VALIDATE]:  # No validation run would ask for them. A resume may not repeat this.
+                with Snapshot(RandomState(self._trainer.accelerator)):
+                    self._loaders.request_validation()
             self._random_at_reload, objects = self._random_at_epoch_start["accelerator"], {}
         loader = self._loaders.train
         loader.parts.restore(objects)
