@@ -1,11 +1,12 @@
 """Building a model again from a checkpoint that was written under the CLI, and what such a file may not do."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 import torch
-from cli_helpers import assert_same_weights, command, error_of
+from cli_helpers import DEFAULTS, assert_same_weights, command, error_of
 from cli_program import Injected, Regressor, Samples, Shape
 
 import torchere as pl
@@ -60,6 +61,33 @@ def test_ckpt_path_gives_the_hyperparameters_and_says_what_it_overrides():
 def test_the_support_can_be_turned_off():
     model = command(*INJECTED, model=Injected, load_from_checkpoint_support=False).model
     assert model.hparams.activation is model.net[1] and "_instantiator" not in model.hparams
+
+
+WITH_A_LAMBDA = pytest.mark.filterwarnings(r"ignore:\s*Unable to serialize")
+
+
+class WithDefaults(Regressor):
+    def __init__(self, weights: dict[int, float], shape: Shape, layer: Callable = torch.nn.ReLU, odd=lambda: None):
+        super().__init__(shape.width)
+        self.layer = layer
+
+
+@WITH_A_LAMBDA
+def test_values_that_a_config_would_distort_are_kept():
+    with pytest.warns(UserWarning, match="will leave out these hyperparameters .*: odd"):
+        trained = saved("--model.weights={1: 0.5}", "--optimizer=SGD", model=WithDefaults)
+    loaded = WithDefaults.load_from_checkpoint("model.ckpt", odd=None)
+    assert trained.hparams.weights == loaded.hparams.weights == {1: 0.5}
+    assert trained.layer is loaded.layer is torch.nn.ReLU
+
+
+@WITH_A_LAMBDA
+def test_ckpt_path_takes_a_checkpoint_that_was_made_without_the_cli():
+    trainer = pl.Trainer(**DEFAULTS)
+    trainer.validate(WithDefaults({}, Shape(3), "torch.relu", None), datamodule=Samples(), verbose=False)
+    trainer.save_checkpoint("model.ckpt")
+    model = command("validate", "--model.weights={}", "--ckpt_path=model.ckpt", model=WithDefaults).model
+    assert model.net[0].out_features == 3
 
 
 class Marker:

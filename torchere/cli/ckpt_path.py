@@ -1,5 +1,6 @@
 """Taking the model's arguments from the checkpoint that ``--ckpt_path`` names."""
 
+import dataclasses
 import inspect
 from pkgutil import resolve_name
 from typing import Any
@@ -24,7 +25,12 @@ def stored_arguments(path: Location, weights_only: bool | None) -> dict[str, Any
     if not isinstance(checkpoint, dict) or checkpoint.get("hparams_name") not in (None, "kwargs"):
         return {}  # They are the items of one argument.
     stored = checkpoint.get("hparams_plain", checkpoint.get("hyper_parameters")) or {}
-    return {name: from_plain(value) for name, value in stored.items() if name != INSTANTIATOR}
+    return {name: _as_in_config(from_plain(value)) for name, value in stored.items() if name != INSTANTIATOR}
+
+
+def _as_in_config(value: Any) -> Any:
+    """A model that was built without the CLI has saved its dataclasses as they are."""
+    return dataclasses.asdict(value) if dataclasses.is_dataclass(type(value)) else value
 
 
 def changes_to_model(stored: dict[str, Any], section: dict[str, Any], base: type) -> dict[str, Any]:
@@ -59,6 +65,7 @@ def _warn_of_overridden(cls: type, changes: dict[str, Any], current: dict[str, A
         for name, value in current.items()
         if isinstance(value, (int, float, str))
         and isinstance(changes.get(name), (int, float, str))
+        and (defaults.get(name) is inspect.Parameter.empty or isinstance(defaults.get(name), int | float | str | None))
         and _differ(value, defaults.get(name))
     ]
     if chosen and rank_zero_only.rank == 0:

@@ -20,6 +20,9 @@ T = TypeVar("T")
 _INSTANTIATORS = ("lightning.pytorch.cli.instantiate_module", "pytorch_lightning.cli.instantiate_module")
 """The first is written, so that Lightning can load the file too. Neither is ever imported."""
 
+_NOT_DESCRIBED = "Unable to serialize instance"
+"""What jsonargparse writes for a default such as a lambda."""
+
 
 def flattened(section: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments in the ``model`` or ``data`` of a config. In subclass mode the class is among them."""
@@ -33,10 +36,17 @@ class ConstructorCalls:
 
     def __init__(self) -> None:
         self._calls: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._is_open = True
+
+    def close(self) -> None:
+        """An injected callable holds on to its instantiator, which must then keep nothing alive."""
+        self._calls, self._is_open = {}, False
 
     def __call__(self, cls: type[T], /, *args: Any, applied_instantiation_links: dict[str, Any], **kwargs: Any) -> T:
         built = cls(*args, **kwargs)
-        if type(built) is cls:  # Otherwise a function made it, perhaps with other arguments than these.
+        if (
+            self._is_open and type(built) is cls
+        ):  # Otherwise a function made it, perhaps with other arguments than these.
             self._calls[id(built)] = kwargs, applied_instantiation_links
         return built
 
@@ -58,7 +68,9 @@ def record(owner: Any, passed: Mapping[str, Any], config: Mapping[str, Any]) -> 
         return
     saved = {name: value for name, value in owner.hparams.items() if name in passed and value is passed[name]}
     objects = storable(saved)[1]
-    entries = {name: config[name] for name in saved if name in config and (name in objects or _has_dict(config[name]))}
+    dataclasses = [name for name in saved if _has_dict(config.get(name)) and not _has_dict(saved[name])]
+    described = (name for name in (*objects, *dataclasses) if name in config)
+    entries = {name: config[name] for name in described if _NOT_DESCRIBED not in str(config[name])}
     entries[INSTANTIATOR] = _INSTANTIATORS[0]
     if CLASS_PATH in config:
         entries[CLASS_PATH] = config[CLASS_PATH]
@@ -129,4 +141,8 @@ def _may_be_object(value: Any) -> bool:
 def _built(cls: type, values: dict[str, Any], is_trusted: bool) -> dict[str, Any]:
     parser, config = parsed(cls, values, is_trusted)
     objects = parser.instantiate(config)
+    for name, parameter in inspect.signature(cls).parameters.items():
+        # A class that is the default of a Callable is saved as its path, from which jsonargparse makes an instance.
+        if isinstance(values.get(name), str) and type(objects.get(name)) is parameter.default is not str:
+            objects[name] = parameter.default
     return {name: objects.get(name, value) for name, value in values.items()}

@@ -216,6 +216,7 @@ class LightningCLI:
         for key, owner in (("model", self.model), ("data", self.datamodule)):
             if self.load_from_checkpoint_support and getattr(owner, "hparams", None):
                 calls.record(owner, key, self._as_plain_data())
+        calls.close()
         if self.auto_configure_optimizers:
             self._give_model_its_optimizer()
         self.trainer = self.instantiate_trainer()

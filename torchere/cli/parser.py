@@ -204,7 +204,9 @@ class LightningArgumentParser(ArgumentParser):
             except ConfigurationError as error:
                 self.error(str(error), error)
             except UnicodeDecodeError as error:
-                self.error(f"A config file is not {error.encoding} text. Save it in that encoding.", error)
+                self.error(
+                    f"A config file is not {error.encoding} text. Save it as UTF-8, and set PYTHONUTF8=1.", error
+                )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A spawned rank gets its parser by pickle, and has made none."""

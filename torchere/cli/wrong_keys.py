@@ -77,6 +77,8 @@ def explain(message: str, parser: ArgumentParser, owner: str, subparsers: dict[s
     for key, note in (_strays.get() or {}).items():
         if re.search(rf"'{re.escape(key)}(':|\.)|option '({re.escape(key)}|class_path)'", message):
             return note
+    if message.strip() == "Unexpected config:":
+        return "The config file is empty."
     if found := _UNKNOWN_FLAG.match(message):
         return no_such_option(owner, found[1], options_of(parser))
     if found := _UNKNOWN_KEY.match(message):
