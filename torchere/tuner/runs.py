@@ -17,10 +17,9 @@ from torch.optim import Optimizer
 from torchere.callbacks import Callback, reuse
 from torchere.loggers.dummy import DummyLogger
 from torchere.optimization.optimizers import SchedulerConfig
-from torchere.profilers import Profiler
 from torchere.running import among_running
 from torchere.strategies import TrainingTypePlugin
-from torchere.trainer import Trainer
+from torchere.trainer import Trainer, arguments
 from torchere.trainer.call import Call
 from torchere.trainer.logging.metrics import Metrics
 from torchere.trainer.loops.predict import Predictions, predict
@@ -43,7 +42,7 @@ def copy_of(trainer: Trainer, callbacks: Sequence[Callback], **settings: Any) ->
         progress=Progress(),
         metrics=Metrics(other),
         predictions=Predictions(),
-        profiler=Profiler(),
+        profiler=arguments.profiler(None),
         compile_options=None,
         should_stop=False,
         **settings,
