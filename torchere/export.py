@@ -23,13 +23,13 @@ def to_onnx(module: Module, file: Any, sample: Any, options: dict[str, Any]) -> 
     if find_spec("onnx") is None:
         raise ModuleNotFoundError("to_onnx needs onnx. Run pip install onnx onnxscript.")
     sample = _as_input(module, sample, "to_onnx", "input_sample")
-    with _evaluating(module), _readable(module):
+    with _evaluating(module), readable_by_jit(module):
         return torch.onnx.export(module, sample, os.fspath(file) if isinstance(file, os.PathLike) else file, **options)
 
 
 def to_torchscript(module: Module, file: Location | None, method: Any, sample: Any, options: dict[str, Any]) -> Any:
     check.choice(None, "method", method, ("script", "trace"))
-    with _evaluating(module), _readable(module), torch.no_grad():
+    with _evaluating(module), readable_by_jit(module), torch.no_grad():
         if method == "script":
             exported = torch.jit.script(module, **options)
         else:
@@ -70,7 +70,7 @@ def _evaluating(module: Module) -> Iterator[None]:
 
 
 @contextmanager
-def _readable(module: Module) -> Iterator[None]:
+def readable_by_jit(module: Module) -> Iterator[None]:
     """TorchScript reads every attribute, and ``trainer`` raises while there is none. False stands for it meanwhile."""
     detached: list[Any] = [part for part in module.modules() if getattr(part, "_trainer", False) is None]
     for part in detached:

@@ -49,7 +49,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     if TYPE_CHECKING:  # TorchScript would fail on these annotations.
         _trainer: Trainer | None
         _compiled_logs: list[Any] | None
-    _trainer = _compiled_logs = None
+    _trainer = None
+    _compiled_logs = None
 
     # What a subclass defines
 

@@ -22,8 +22,8 @@ TRAINER_ARGUMENTS = {
     "track_grad_norm": "Log torchere.utilities.grad_norm(self, 2) in on_before_optimizer_step.",
     "multiple_trainloader_mode": "Pass a CombinedLoader(loaders, mode).",
     "move_metrics_to_cpu": "Leave it out: only running totals stay on the device.",
-    "auto_lr_find": "Try a few rates in short runs, with max_steps.",
-    "auto_scale_batch_size": "Try a few sizes, with fast_dev_run=True.",
+    "auto_lr_find": "Call torchere.tuner.Tuner(trainer).lr_find(model).",
+    "auto_scale_batch_size": "Call torchere.tuner.Tuner(trainer).scale_batch_size(model).",
 }
 
 HOOKS = {
@@ -47,33 +47,15 @@ HOOKS = {
     "tbptt_split_batch": "Split the batch in training_step, with manual optimisation.",
 }
 
-CALLBACKS = {
-    **dict.fromkeys(
-        ("BaseFinetuning", "BackboneFinetuning"),
-        "Put all parameters in the optimizer, and unfreeze them in on_train_epoch_start.",
-    ),
-    "BatchSizeFinder": TRAINER_ARGUMENTS["auto_scale_batch_size"],
-    "LearningRateFinder": TRAINER_ARGUMENTS["auto_lr_find"],
-    **dict.fromkeys(("DeviceStatsMonitor", "ThroughputMonitor"), 'Use Trainer(profiler="simple").'),
-    "GradientAccumulationScheduler": "Set trainer.accumulate_grad_batches in on_train_epoch_start.",
-    **dict.fromkeys(("LambdaCallback", "SpikeDetection"), "Subclass Callback."),
-    "ModelPruning": "Call torch.nn.utils.prune in on_train_epoch_end.",
-    "OnExceptionCheckpoint": "Use ModelCheckpoint(every_n_train_steps=...). SIGTERM saves by itself.",
-    "StochasticWeightAveraging": "Use WeightAveraging.",
-}
-
 LOGGERS = dict.fromkeys(
-    ("CometLogger", "LitLogger", "MLFlowLogger", "NeptuneLogger", "WandbLogger"),
-    "Subclass torchere.loggers.Logger, and pass the metrics on in log_metrics.",
+    ("CometLogger", "LitLogger", "NeptuneLogger"),
+    "Without `torchere run`, pass Lightning's own to the Trainer. Otherwise subclass torchere.loggers.Logger.",
 )
 
 OTHER_CLASSES = {
-    "AdvancedProfiler": 'Use profiler="simple" or "pytorch", or run the script with python -m cProfile.',
     **dict.fromkeys(("BitsandbytesPrecision", "TransformerEnginePrecision"), "Subclass PrecisionPlugin."),
     **dict.fromkeys(("DeepSpeedStrategy", "ModelParallelStrategy"), 'Use strategy="fsdp" or "ddp_sharded".'),
     "Fabric": "Use a Trainer, or run this program on Lightning.",
-    "LightningCLI": "Build the Trainer from argparse or Hydra.",
-    "Tuner": "Try a few learning rates or batch sizes in short runs, with max_steps.",
 }
 
 

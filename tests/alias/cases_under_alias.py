@@ -41,11 +41,11 @@ def test_what_torchere_lacks_is_never_taken_from_the_real_package():
 
 
 def test_a_missing_class_is_refused_only_when_it_is_used():
-    class Own(pl.callbacks.ModelPruning):
+    class Own(pl.loggers.CometLogger):
         def __init__(self): ...
 
     assert not isinstance(EarlyStopping("loss"), Own)
-    with pytest.raises(torchere.ConfigurationError, match=r"ModelPruning.*torch\.nn\.utils\.prune"):
+    with pytest.raises(torchere.ConfigurationError, match=r"CometLogger.*subclass"):
         Own()
 
 
@@ -230,3 +230,111 @@ def test_a_config_within_a_hyperparameter_comes_back_as_one():
     (run := trainer()).fit(WithObjects(**objects() | {"extras": extras}), loader())
     run.save_checkpoint("saved.ckpt")
     assert WithObjects.load_from_checkpoint("saved.ckpt", weights_only=False).hparams.extras["config"].depth == 4
+
+
+# What programs for Lightning rely on, where torchere's own behaviour differs
+
+
+def test_the_state_holds_enums():
+    class Asking(Net):
+        def on_validation_start(self):
+            seen.append((self.trainer.state.fn.value, self.trainer.state.stage.dataloader_prefix))
+
+    seen = []
+    trainer().validate(Asking(), loader())
+    assert seen == [("validate", "val")]
+
+
+def test_ctrl_c_is_caught_as_an_exit_too():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(SystemExit) as caught:
+        trainer(callbacks=pl.callbacks.LambdaCallback(on_train_start=interrupt)).fit(Net(), loader())
+    assert caught.value.code == 1 and isinstance(caught.value, KeyboardInterrupt)
+
+
+def test_defaults_from_the_environment(monkeypatch):
+    monkeypatch.setenv("PL_TRAINER_MAX_STEPS", "3")
+    assert (trainer().max_steps, trainer(max_steps=4).max_steps) == (3, 4)
+
+
+def test_a_fast_dev_run_has_a_logger_that_takes_anything():
+    fitting = trainer(fast_dev_run=True, logger=True)
+    fitting.fit(Net(), loader())
+    fitting.logger.experiment.add_image("image", None)
+    assert not list(Path().iterdir())
+
+
+def test_a_fit_without_an_optimizer():
+    with pytest.warns(UserWarning, match="updates no weight"):
+        (fitting := trainer()).fit(model := Net(optimizer=lambda _: None), loader())
+    assert fitting.global_step == 6
+    assert_same_weights(model, Net())
+
+
+def test_loading_the_best_checkpoint_unasked_is_a_warning():
+    (fitting := trainer(enable_checkpointing=True)).fit(Net(), loader())
+    fitting.test(dataloaders=loader(), ckpt_path="best")
+    with pytest.warns(UserWarning, match="loads the best checkpoint"):
+        fitting.test(dataloaders=loader())
+
+
+def test_a_strategy_passes_on_its_precision_and_builds_optimizers_anew():
+    def renew(trainer, module):
+        trainer.strategy.setup_optimizers(trainer)
+
+    strategy = pl.strategies.SingleDeviceStrategy(precision_plugin=pl.plugins.FSDPPrecision("64-true"))
+    fitting = trainer(strategy=strategy, max_epochs=2, callbacks=pl.callbacks.LambdaCallback(on_train_epoch_end=renew))
+    fitting.fit(model := Net(), loader())
+    assert model.dtype is torch.float64 and strategy.precision_plugin is fitting.precision_plugin
+    assert not fitting.optimizers[0].state
+
+
+def test_a_public_method_of_lightnings_strategies_is_reported():
+    class Own(pl.strategies.SingleDeviceStrategy):
+        def setup_optimizers(self, trainer): ...
+
+    with pytest.warns(UserWarning, match="Own defines setup_optimizers"):
+        trainer(strategy=Own()).fit(Net(), loader())
+
+
+def test_configure_model_draws_its_weights_in_the_precision():
+    class Late(Net):
+        def configure_model(self):
+            self.drawn = torch.rand(1)
+
+    trainer(precision="64-true").test(model := Late(), loader())
+    assert model.drawn.dtype is torch.float64
+
+
+class OwnTqdm(pl.callbacks.TQDMProgressBar):
+    def init_validation_tqdm(self):
+        bar = super().init_validation_tqdm()
+        bar.unit = "probe"
+        return bar
+
+
+@pytest.mark.parametrize(
+    ("bar", "shown"),
+    [
+        (OwnTqdm(), ["Epoch 1", "6/6", "probe/s", "v_num=0", "[red]x=0.5"]),
+        (
+            pl.callbacks.RichProgressBar(theme=pl.callbacks.RichProgressBarTheme(metrics_format=".1e")),
+            ["Epoch 1/1", "6/6", "v_num: 0", "[red]x: 5.0e-01"],
+        ),
+    ],
+)
+def test_the_bars_on_tqdm_and_rich(bar, shown, capsys, monkeypatch):
+    class Showing(Net):
+        def on_train_epoch_end(self):
+            self.log("[red]x", 0.5, prog_bar=True)
+            self.print("said")
+
+    monkeypatch.setenv("COLUMNS", "200")
+    fitting = trainer(callbacks=bar, enable_progress_bar=True, max_epochs=2, logger=pl.loggers.CSVLogger("."))
+    fitting.fit(Showing(), loader(), loader())
+    fitting.predict(Showing(), loader())
+    printed = capsys.readouterr().out
+    assert [text for text in (*shown, "said", "Predicting") if text not in printed] == []
+    assert type(pickle.loads(pickle.dumps(bar))) is type(bar)

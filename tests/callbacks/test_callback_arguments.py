@@ -20,14 +20,18 @@ from torchere.profilers import PyTorchProfiler
 
 from reference import Scalar, numbers, trainer
 
-REQUIRED = {"monitor": "loss", "save_dir": "logs"}
+REQUIRED = {"monitor": "loss", "save_dir": "logs", "dirpath": "saved"}
+REQUIRED |= {"pruning_fn": "l1_unstructured", "swa_lrs": 0.1, "batch_size_fn": len}
 CLASSES = {getattr(package, name) for package in (callbacks, loggers, profilers) for name in package.__all__}
-CLASSES = sorted(CLASSES - {pl.Callback, loggers.Logger} | {AsyncCheckpointIO, SLURMEnvironment}, key=str)
+CLASSES -= {pl.Callback, callbacks.EarlyStoppingReason, loggers.Logger}
+CLASSES = sorted(CLASSES | {AsyncCheckpointIO, SLURMEnvironment}, key=str)
 
 
 def build(cls, **arguments):
-    if cls is TensorBoardLogger:
-        pytest.importorskip("tensorboard")
+    if client := {TensorBoardLogger: "tensorboard", loggers.WandbLogger: "wandb", loggers.MLFlowLogger: "mlflow"}.get(
+        cls
+    ):
+        pytest.importorskip(client)
     known = inspect.signature(cls).parameters
     return cls(**{name: value for name, value in REQUIRED.items() if name in known} | arguments)
 

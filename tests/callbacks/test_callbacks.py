@@ -166,12 +166,8 @@ def test_what_is_not_supported_is_refused_by_name_with_what_to_use():
     attempts = {
         r'gpus=.*accelerator="cuda"': lambda: trainer(gpus=1),
         "model_registry.*dirpath": lambda: trainer(model_registry="models"),
-        "advanced.*cProfile": lambda: trainer(profiler="advanced"),
-        "a time as val_check_interval.*number of batches": lambda: trainer(val_check_interval="00:01:00:00"),
         "barebones=True.*logger": lambda: trainer(barebones=True, logger=True),
-        "save_on_exception.*every_n_train_steps": lambda: ModelCheckpoint(save_on_exception=True),
         "enable_graph": lambda: Net().log("loss", 1.0, enable_graph=True),
-        "hparams_file.*keywords": lambda: Net.load_from_checkpoint("model.ckpt", hparams_file="hparams.yaml"),
         "Old.on_epoch_end would never.*on_train_epoch_end": lambda: trainer(callbacks=Old()).fit(Net(), loader()),
         "dataloader_iter.*Take a batch": lambda: trainer().fit(Iterating(), loader()),
     }
@@ -180,8 +176,8 @@ def test_what_is_not_supported_is_refused_by_name_with_what_to_use():
             attempt()
     with pytest.raises(TypeError, match=r"no argument 'max_epoch'\. Did you mean max_epochs"):
         trainer(max_epoch=1)
-    with pytest.raises(ImportError, match=r"no StochasticWeightAveraging\. Use WeightAveraging"):
-        from torchere.callbacks import StochasticWeightAveraging  # noqa: F401
+    with pytest.raises(ImportError, match=r"no CometLogger\..*pass Lightning's own"):
+        from torchere.loggers import CometLogger  # noqa: F401
 
 
 def test_barebones():

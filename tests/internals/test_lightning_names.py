@@ -11,6 +11,7 @@ def classes_called(name, framework):
     """With those of Lightning's subclasses that the same entry stands for."""
     names = {"TQDMProgressBar": [name, "RichProgressBar"], "Strategy": [name, "DDPStrategy"]}.get(name, [name])
     places = [framework, framework.callbacks, framework.loggers, framework.plugins, framework.strategies]
+    places.append(framework.accelerators)
     return [next(getattr(place, each) for place in places if each in place.__all__) for each in names]
 
 

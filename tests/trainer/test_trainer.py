@@ -251,7 +251,7 @@ def with_methods(base=Net, **methods):
         (Net(), [loader(32, drop_last=True)], "empty. With drop_last=True.*lower batch_size"),
         (Net(), [DataLoader(Stream([]))], "train loader is empty"),
         (Net(), [dataset()], "is a TensorDataset. Pass a DataLoader"),
-        (Net(), [[loader(), DataLoader(Stream([]))]], "can be combined.*zips them"),
+        (Net(), [[loader(), DataLoader(Stream([]))]], "train loader is empty"),
         (Net(), [loader(), [loader(), loader()]], "several loaders.*dataloader_idx=0"),
         (with_methods(training_epoch_end=len), [loader()], "on_train_epoch_end"),
         (with_methods(configure_optimizers=lambda self: None), [loader()], "returned 0 optimizers"),

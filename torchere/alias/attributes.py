@@ -7,7 +7,7 @@ from typing import Any
 from torchere.accelerators import Accelerator
 from torchere.alias.enums import RunningStage, TrainerFn, TrainerStatus, WriteInterval
 from torchere.callbacks import BasePredictionWriter
-from torchere.callbacks.batch_counts import computed
+from torchere.computed import computed
 from torchere.datamodule import DataModule
 from torchere.hooks import DataHooks
 from torchere.module import Module

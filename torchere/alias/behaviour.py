@@ -11,10 +11,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from torchere.loggers.dummy import DummyLogger
 from torchere.alias.attributes import note_accelerator
 from torchere.callbacks import Callback
 from torchere.errors import warn
+from torchere.loggers.dummy import DummyLogger
 from torchere.optimization import optimizers
 from torchere.strategies import DDPStrategy, FSDPStrategy, SingleDeviceStrategy, TrainingTypePlugin
 from torchere.trainer import Trainer, arguments

@@ -22,6 +22,7 @@ from torchere.callbacks import Callback
 from torchere.datamodule import DataModule
 from torchere.errors import ConfigurationError
 from torchere.hooks import overrides
+from torchere.loggers.dummy import DummyExperiment
 from torchere.module import Module
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
@@ -49,24 +50,12 @@ def rank_zero_deprecation(message: str) -> None:
     rank_zero_warn(message, DeprecationWarning)
 
 
-class _NoExperiment:
-    """Takes any call, and does nothing."""
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *args, **kwargs: None
-
-    def __getitem__(self, key: Any) -> "_NoExperiment":
-        return self
-
-    def __setitem__(self, key: Any, value: Any) -> None: ...
-
-
 def rank_zero_experiment(getter: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """For a logger's ``experiment``: only rank 0 gets the real one."""
 
     @functools.wraps(getter)
     def experiment(logger: Any) -> Any:
-        return getter(logger) if rank_zero_only.rank == 0 else _NoExperiment()
+        return getter(logger) if rank_zero_only.rank == 0 else DummyExperiment()
 
     return experiment
 

@@ -7,12 +7,12 @@ when something tries to make one.
 from functools import cache
 from typing import Any, NoReturn
 
-from torchere.unsupported import CALLBACKS, LOGGERS, OTHER_CLASSES, refuse
+from torchere.unsupported import LOGGERS, OTHER_CLASSES, refuse
 
 
 @cache
 def missing_class(name: str) -> type:
-    instead = (CALLBACKS | LOGGERS | OTHER_CLASSES)[name]
+    instead = (LOGGERS | OTHER_CLASSES)[name]
 
     def refuse_instance(cls: type, *args: Any, **kwargs: Any) -> NoReturn:
         refuse(name, instead)

@@ -66,7 +66,10 @@ _PYTORCH: Table = _IN_BOTH | {
     "callbacks.checkpoint": {"callbacks": "Checkpoint"},
     "callbacks.device_stats_monitor": {"callbacks": "DeviceStatsMonitor"},
     "callbacks.early_stopping": {"callbacks": "EarlyStopping EarlyStoppingReason"},
-    "callbacks.finetuning": {"callbacks": "BackboneFinetuning BaseFinetuning"},
+    "callbacks.finetuning": {
+        "callbacks": "BackboneFinetuning BaseFinetuning",
+        "callbacks.finetuning": "multiplicative",
+    },
     "callbacks.gradient_accumulation_scheduler": {"callbacks": "GradientAccumulationScheduler"},
     "callbacks.lambda_function": {"callbacks": "LambdaCallback"},
     "callbacks.lr_finder": {"tuner": "LearningRateFinder"},
@@ -99,7 +102,23 @@ _PYTORCH: Table = _IN_BOTH | {
         "hyperparameter_files": """load_hparams_from_tags_csv load_hparams_from_yaml save_hparams_to_tags_csv
         save_hparams_to_yaml"""
     },
+    "demos.boring_classes": {
+        "demos.boring_classes": """BoringDataModule BoringDataModuleNoLen BoringModel DemoModel IterableBoringDataModule
+        ManualOptimBoringModel Net RandomDataset RandomDictDataset RandomIterableDataset RandomIterableDatasetWithLen"""
+    },
+    "demos.lstm": {"demos.lstm": "LightningLSTM SequenceSampler SimpleLSTM"},
+    "demos.mnist_datamodule": {"demos.mnist_datamodule": "MNIST MNISTDataModule"},
+    "demos.transformer": {
+        "demos.transformer": "Dictionary LightningTransformer PositionalEncoding Transformer WikiText2 tokenize"
+    },
     "loggers.comet": {_MISSING: "CometLogger"},
+    "loggers.csv_logs": {"loggers.csv_logs": "CSVLogger ExperimentWriter"},
+    "loggers.logger": {
+        "loggers": "Logger",
+        "loggers.dummy": "DummyExperiment DummyLogger",
+        "loggers.values": "merge_dicts",
+        "alias.functions": "rank_zero_experiment",
+    },
     "loggers.mlflow": {"loggers": "MLFlowLogger"},
     "loggers.neptune": {_MISSING: "NeptuneLogger"},
     "loggers.wandb": {"loggers": "WandbLogger"},
@@ -114,24 +133,32 @@ _PYTORCH: Table = _IN_BOTH | {
     "plugins.precision.deepspeed": {"alias.precision": "DeepSpeedPrecision DeepSpeedPrecisionPlugin"},
     "plugins.precision.fsdp": {"alias.precision": "FSDPMixedPrecisionPlugin FSDPPrecision FSDPPrecisionPlugin"},
     "profilers.advanced": {"profilers": "AdvancedProfiler"},
-    "profilers.base": {"profilers": "PassThroughProfiler=Profiler"},
+    "profilers.base": {"profilers": "PassThroughProfiler"},
     "profilers.profiler": {"profilers": "Profiler"},
-    "profilers.pytorch": {"profilers": "PyTorchProfiler"},
+    "profilers.pytorch": {"profilers": "PyTorchProfiler", "profilers.module_labels": "RegisterRecordFunction"},
     "profilers.simple": {"profilers": "SimpleProfiler"},
     "strategies": {"": "StrategyRegistry"},
     "trainer": {"": "seed_everything"},
     "trainer.connectors.accelerator_connector": {"alias.connectors": "_AcceleratorConnector=AcceleratorChoice"},
     "trainer.states": {"alias.enums": "RunningStage TrainerFn TrainerStatus", "trainer.state": "TrainerState"},
     "trainer.trainer": {"": "Trainer"},
+    "tuner.lr_finder": {"tuner": "_LRFinder=LearningRateSweep"},
     "tuner.tuning": {"tuner": "Tuner"},
-    "utilities": {"utilities": "move_data_to_device", "alias.functions": "disable_possible_user_warnings"},
+    "utilities": {
+        "utilities": "measure_flops move_data_to_device",
+        "alias.functions": "disable_possible_user_warnings",
+    },
     "utilities.combined_loader": {"alias.combined_loader": "CombinedLoader"},
+    "utilities.data": {"alias.data_functions": "extract_batch_size has_iterable_dataset has_len_all_ranks sized_len"},
     "utilities.enums": {"alias.enums": "GradClipAlgorithmType LightningEnum"},
     "utilities.exceptions": {
         "utilities.exceptions": "MisconfigurationException",
         "errors": "SIGTERMException=Preempted",
     },
-    "utilities.memory": {"alias.functions": "garbage_collection_cuda recursive_detach"},
+    "utilities.memory": {
+        "alias.functions": "garbage_collection_cuda recursive_detach",
+        "tuner.batch_size_finder": "is_oom_error",
+    },
     "utilities.model_helpers": {"alias.functions": "is_overridden"},
     "utilities.parameter_tying": {"alias.functions": "find_shared_parameters set_shared_parameters"},
     "utilities.seed": {"alias.functions": "isolate_rng"},
@@ -139,7 +166,7 @@ _PYTORCH: Table = _IN_BOTH | {
     "utilities.grads": {"utilities": "grad_norm"},
     "utilities.model_summary.model_summary": {
         "utilities.model_summary": """LEFTOVER_PARAMS_NAME LayerSummary ModelSummary NOT_APPLICABLE UNKNOWN_SIZE
-        get_human_readable_count parse_batch_shape summarize"""
+        PARAMETER_NUM_UNITS get_formatted_model_size get_human_readable_count parse_batch_shape summarize"""
     },
     "utilities.parsing": {"utilities": "AttributeDict", "alias.functions": "get_init_args is_picklable"},
     "utilities.types": {
@@ -156,7 +183,9 @@ _FABRIC: Table = _IN_BOTH | {
     "plugins.io.checkpoint_io": {"plugins": "CheckpointIO"},
     "plugins.io.torch_io": {"alias.base_classes": "TorchCheckpointIO"},
     "utilities.apply_func": {"utilities": "move_data_to_device"},
-    "utilities.data": {"utilities": "AttributeDict"},
+    "utilities.data": {"utilities": "AttributeDict", "alias.data_functions": "has_iterable_dataset has_len sized_len"},
+    "utilities.spike": {"callbacks.spike": "TrainingSpikeException"},
+    "utilities.throughput": {"utilities.throughput": "Throughput get_available_flops measure_flops"},
     "utilities.cloud_io": {"alias.functions": "get_filesystem"},
     "utilities.seed": {"": "seed_everything", "alias.functions": "reset_seed"},
     "utilities.types": {"plugins.io.base": "_PATH=Location", "/typing": "_DEVICE=Any _MAP_LOCATION_TYPE=Any"},

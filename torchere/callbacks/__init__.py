@@ -1,8 +1,8 @@
 """Code that runs at moments of a run."""
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from torchere import unsupported
 from torchere.callbacks.base import Callback
 from torchere.callbacks.checkpoint import Checkpoint
 from torchere.callbacks.early_stopping import EarlyStopping, EarlyStoppingReason
@@ -12,6 +12,14 @@ from torchere.callbacks.prediction_writer import BasePredictionWriter
 from torchere.callbacks.progress import ProgressBar, RichProgressBar, TQDMProgressBar
 from torchere.callbacks.timer import Timer
 from torchere.lazy import on_first_use
+
+
+def _from_tuner(name: str) -> Any:
+    """Lightning has these two among its callbacks. They run a Trainer, so here they are on a higher floor."""
+    if name not in ("BatchSizeFinder", "LearningRateFinder"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("torchere.tuner"), name)
+
 
 if TYPE_CHECKING:
     from torchere.callbacks.accumulation_scheduler import GradientAccumulationScheduler
@@ -43,7 +51,7 @@ else:
             "EMAWeightAveraging": "weight_averaging",
             "WeightAveraging": "weight_averaging",
         },
-        otherwise=unsupported.explaining(unsupported.CALLBACKS, __name__),
+        otherwise=_from_tuner,
     )
 
 RichModelSummary = ModelSummary

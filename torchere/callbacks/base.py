@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchere.computed import computed
 from torchere.errors import ConfigurationError
 from torchere.module import Module
 from torchere.running import running_trainers
@@ -39,12 +40,16 @@ class Callback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
-    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """As the running module's ``log``."""
-        _running_module(self).log(name, value, *args, **kwargs)
+    # No plain methods, because programs that wrap every hook take each of this class's functions for one.
 
-    def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
-        _running_module(self).log_dict(dictionary, *args, **kwargs)
+    @computed
+    def log(self) -> Callable[..., None]:
+        """As the running module's ``log``."""
+        return lambda *args, **kwargs: _running_module(self).log(*args, **kwargs)
+
+    @computed
+    def log_dict(self) -> Callable[..., None]:
+        return lambda *args, **kwargs: _running_module(self).log_dict(*args, **kwargs)
 
     def _start_afresh(self) -> None:
         """A built-in callback forgets here what it has learnt of one model, before it serves another."""

@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING
+
+from torchere.computed import computed
 
 if TYPE_CHECKING:
     from torchere.trainer import Trainer
-
-T = TypeVar("T")
-
-
-class computed(Generic[T]):
-    """Like ``property``, but a subclass may assign an attribute of the same name."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
-
-    def __get__(self, instance: Any, owner: type | None = None) -> T:
-        return self if instance is None else self._compute(instance)  # type: ignore[return-value]
 
 
 class BatchCounts:

@@ -63,6 +63,8 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
     CHECKPOINT_JOIN_CHAR = "-"
     CHECKPOINT_EQUALS_CHAR = "="
     STARTING_VERSION = 1
+    _folder_is_provisional = False
+    """Whether the default folder was chosen before the logger knew which run a resumed fit continues."""
     _has_surplus = False
     """Whether ``save_top_k`` has changed since the latest save, so that there may be too many files."""
     _KEY_SETTINGS = ("monitor", "mode", "every_n_train_steps", "every_n_epochs", "train_time_interval")
@@ -195,6 +197,7 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self._folder_is_provisional = self.dirpath is None and stage == "fit"
         self._settle_folder(trainer)
         self._saved_at_step, self._seen_step, self._saved_at_time = trainer.global_step, None, time.monotonic()
 
@@ -206,6 +209,10 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         super().on_train_start(trainer, pl_module)
+        if trainer.run.call.ckpt_path is not None:
+            if self._folder_is_provisional and self.dirpath == self._default_dirpath:
+                self.dirpath = None
+            self._settle_folder(trainer)
         self._saved_at_time = time.monotonic()
         self._has_surplus &= not trainer.ckpt_path
         if not trainer.ckpt_path:  # A subclass's setup may not have called ours.

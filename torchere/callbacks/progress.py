@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
 from torchere.callbacks.base import Callback
-from torchere.callbacks.batch_counts import BatchCounts, computed
+from torchere.callbacks.batch_counts import BatchCounts
+from torchere.computed import computed
 from torchere.console import is_notebook, open_console, printable
 from torchere.module import Module
 

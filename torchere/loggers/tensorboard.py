@@ -147,7 +147,10 @@ class TensorBoardLogger(VersionedLogger):
             return
         example = getattr(model, "example_input_array", None) if input_array is None else input_array
         if isinstance(example, (Tensor, tuple, list)):
-            self.experiment.add_graph(model, move_to_device(example, next(model.parameters()).device))
+            from torchere.export import readable_by_jit
+
+            with readable_by_jit(model):  # type: ignore[arg-type]
+                self.experiment.add_graph(model, move_to_device(example, next(model.parameters()).device))
         else:
             warn(
                 f"log_graph=True draws no graph from an input that is {type(example).__name__}. Set "

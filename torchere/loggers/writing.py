@@ -1,5 +1,6 @@
 """Handing values to loggers."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 
 from torchere.hooks import overrides
@@ -11,8 +12,20 @@ from torchere.loggers.tensorboard import TensorBoardLogger
 def write_metrics(loggers: Iterable[Logger], metrics: Mapping[str, float], step: int) -> None:
     """Each logger gets a dict of its own, which it may keep or change."""
     for logger in loggers:
-        logger.log_metrics(dict(metrics), step)
+        if _takes_lightnings_keywords(logger):
+            logger.log_metrics(metrics=dict(metrics), step=step)
+        else:
+            logger.log_metrics(dict(metrics), step)
         save_if_users(logger)
+
+
+def _takes_lightnings_keywords(logger: Logger) -> bool:
+    """Lightning passes them by name, which an override with ``**kwargs`` relies on. Others may have other names."""
+    try:
+        inspect.signature(logger.log_metrics).bind(metrics={}, step=0)
+    except TypeError:
+        return False
+    return True
 
 
 def save_if_users(logger: Logger) -> None:

@@ -40,7 +40,7 @@ class Profiler:
         self._start_afresh(stage)
         self._rank, self.local_rank = local_rank, local_rank or 0
         if vars(self).get("dirpath") in (None, self._default_dirpath):
-            self.dirpath = self._default_dirpath = log_dir
+            vars(self).update(dirpath=log_dir, _default_dirpath=log_dir)  # A logger's choice is not the user's to mend.
 
     def watch(self, module: nn.Module) -> None:
         """Called after ``setup``, with the module that is run."""

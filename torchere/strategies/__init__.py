@@ -37,9 +37,9 @@ SingleDeviceStrategy.register_strategies(StrategyRegistry)
 for _class_name, _names in {
     "DataParallelStrategy": ["dp"],
     "DDPStrategy": [
-        f"ddp{launcher}{option}"
-        for launcher in ("", "_spawn", "_fork", "_notebook")
-        for option in ("", "_find_unused_parameters_true", "_find_unused_parameters_false")
+        name
+        for base in ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook")
+        for name in (base, f"{base}_find_unused_parameters_true", f"{base}_find_unused_parameters_false")
     ],
     "ZeroRedundancyStrategy": ["ddp_zero1"],
     "DDPShardedStrategy": ["ddp_sharded"],

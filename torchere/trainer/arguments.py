@@ -86,7 +86,7 @@ def profiler(given: Any) -> Profiler:
     if isinstance(given, Profiler):
         return given
     if not given:
-        return Profiler()
+        return profilers.PassThroughProfiler()
     classes = {"simple": "SimpleProfiler", "advanced": "AdvancedProfiler", "pytorch": "PyTorchProfiler"}
     name = choice("profiler", given.lower() if isinstance(given, str) else given, (None, *classes))
     chosen: Profiler = getattr(profilers, classes[name])()

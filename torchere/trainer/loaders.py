@@ -55,8 +55,6 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
 
         All ranks call this together. Only the training loader is sure to stay the same object.
         """
-        if stage == VALIDATE and self._trainer.validating:
-            self.reload_validation_if_due()
         listed = None if stage == TRAIN else self.sources.listed(stage, self._trainer)
         if listed is not None and list(map(id, listed)) != list(map(id, self._listed.get(stage, ()))):
             self.open(stage)

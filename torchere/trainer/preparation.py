@@ -26,8 +26,11 @@ def prepare(trainer: Trainer, fn: str, setup_hooks: Callable[[str], None]) -> No
         mesh.check_layout(type(strategy).__name__, strategy.data_parallel_size, layout)
     for logger in trainer.loggers:
         if isinstance(logger, Logger):  # Those of the real Lightning start when they are first used.
+            if fn == "fit" and trainer.run.call.ckpt_path is not None:
+                logger.expect_state()
             logger.open(strategy)
     trainer.profiler.setup(fn, trainer.global_rank if trainer.world_size > 1 else None, trainer.log_dir)
+    trainer.profiler.watch(module)
     for owner in (datamodule, module):
         if owner is not None and overrides(owner, "prepare_data", DataHooks):
             is_mine = trainer.local_rank == 0 if owner.prepare_data_per_node else trainer.is_global_zero

@@ -22,7 +22,7 @@ from torchere.errors import ConfigurationError, warn
 from torchere.hooks import DataHooks, overrides
 from torchere.module import Module
 from torchere.plugins.precision.true_dtype import TruePrecisionPlugin
-from torchere.profilers import Profiler
+from torchere.profilers import PassThroughProfiler
 from torchere.trainer.state import TRAIN, Stage
 from torchere.trainer.transfers import transfer_for
 
@@ -125,7 +125,7 @@ class Sources:
                     prefetch_factor=trainer.dataloader_prefetch_factor,
                     trainer=trainer,
                     owners=(self.module, self.datamodule),
-                    profiler=None if type(trainer.profiler) is Profiler else trainer.profiler,
+                    profiler=None if type(trainer.profiler) is PassThroughProfiler else trainer.profiler,
                 ),
             )
             for index, loader in enumerate(loaders)

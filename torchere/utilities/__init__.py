@@ -10,13 +10,18 @@ from torchere.utilities.rank_zero import rank_zero_info, rank_zero_only, rank_ze
 
 if TYPE_CHECKING:
     from torchere.utilities.gradients import grad_norm
+    from torchere.utilities.throughput import Throughput, measure_flops
 else:
-    __getattr__, __dir__ = on_first_use(__name__, {"grad_norm": "gradients"})
+    __getattr__, __dir__ = on_first_use(
+        __name__, {"grad_norm": "gradients", "Throughput": "throughput", "measure_flops": "throughput"}
+    )
 
 __all__ = [
     "AttributeDict",
     "CombinedLoader",
+    "Throughput",
     "grad_norm",
+    "measure_flops",
     "move_data_to_device",
     "rank_zero_info",
     "rank_zero_only",

@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchere import plugins
-from torchere.callbacks.default_checkpoint import DefaultCheckpoint
 from torchere.checkpoint_format import load_weights
 from torchere.errors import CheckpointError, warn
 from torchere.internals.optimizers import mark_as_stepped
@@ -74,8 +73,9 @@ def restore_training(trainer: Trainer, hooks: Hooks, checkpoint: dict[str, Any])
 
 
 def _warn_of_missing_callbacks(trainer: Trainer, saved: dict[str, Any]) -> None:
-    """The default checkpoint's state is only the name of a file, and nobody asked for it."""
-    known = {callback.state_key for callback in (*trainer.callbacks, DefaultCheckpoint())}
+    """A ModelCheckpoint that monitors nothing, as the default one, has only the name of a file to lose."""
+    known = {callback.state_key for callback in trainer.callbacks}
+    known |= {key for key, state in saved.items() if isinstance(state, dict) and state.get("monitor", "") is None}
     if (missing := [str(key) for key in saved if key not in known]) and trainer.is_global_zero:
         warn(
             f"{trainer.ckpt_path} holds the state of callbacks that this Trainer lacks, and it is lost from here on: "

@@ -15,9 +15,7 @@ _MB = 2**20
 def log_hyperparameters(owners: Sequence[HyperparametersMixin], loggers: Sequence[Logger]) -> None:
     logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
     for name in _in_conflict([owner for owner in owners if owner._log_hyperparams]) if loggers else ():
-        warn(
-            f"The module and the data module differ in {name!r}, and only the module's value is logged. Rename one."
-        )
+        warn(f"The module and the data module differ in {name!r}, and only the module's value is logged. Rename one.")
     for logger in loggers if logged else ():
         logger.log_hyperparams(to_builtin(logged))
 

@@ -142,6 +142,7 @@ class FitLoop:
         self.metrics.reset_metric_objects()
 
     def _validate(self) -> None:
+        self.loaders.reload_validation_if_due()
         progress, optimization, validated_before = self.progress, self.optimization, self.progress.validated_at
         # Partway through an update there is no state to save, so a signal waits, and so do the gradients.
         before = None if optimization.pending else self.evaluation.before_validation()
