@@ -38,6 +38,7 @@ def has_its_modes(model):
 @pytest.mark.parametrize("method", ["script", "trace"])
 def test_torchscript(method, has_run, tmp_path):
     model = Exported()
+    model.example_input_array = INPUTS
     if has_run:
         trainer().test(model, loader())
     model.to_torchscript(tmp_path / "model.pt", method, example_inputs=INPUTS)

@@ -71,8 +71,8 @@ class DataModule(DataHooks, HyperparametersMixin):
         datamodule = construct(
             cls, with_hparams_of(hparams_file, checkpoint, "datamodule_"), kwargs, prefix="datamodule_"
         )
-        if cls.__qualname__ in checkpoint:
-            datamodule.load_state_dict(checkpoint[cls.__qualname__])
+        if (key := type(datamodule).__qualname__) in checkpoint:
+            datamodule.load_state_dict(checkpoint[key])
         return datamodule
 
     def __getstate__(self) -> dict[str, Any]:

@@ -184,7 +184,8 @@ def construct(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, 
     """Call ``cls`` with the hyperparameters in ``checkpoint``, of which ``overrides`` replace some."""
     signature = inspect.signature(cls.__init__)
     whole = checkpoint.get(f"{prefix}hparams_name")
-    stored = checkpoint.get(f"{prefix}hyper_parameters", {})
+    # The second is where the first releases of Lightning kept them.
+    stored = checkpoint.get(f"{prefix}hyper_parameters", checkpoint.get(f"{prefix}module_arguments", {}))
     missing = [name for name in checkpoint.get(f"{prefix}hparams_left_out", ()) if name not in {*overrides, *stored}]
     if missing and whole not in overrides:
         raise CheckpointError(

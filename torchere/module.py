@@ -43,12 +43,12 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     automatic_optimization = True
     """False leaves ``manual_backward``, ``step`` and ``zero_grad`` to ``training_step``."""
     strict_loading = True
-    example_input_array: Any = None
-    """An input for ``forward``, for the model summary and for TensorBoard's graph."""
-
     if TYPE_CHECKING:  # TorchScript would fail on these annotations.
+        example_input_array: Any
         _trainer: Trainer | None
         _compiled_logs: list[Any] | None
+    example_input_array = None
+    """An input for ``forward``, for the model summary, TensorBoard's graph and exports."""
     _trainer = None
     _compiled_logs = None
 

@@ -23,6 +23,8 @@ from torchere.alias import names
 
 from reference import Net, assert_same_weights, loader, plain_loop, trainer
 
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoints will pickle these modules")
+
 
 def test_every_name_of_every_spelling_resolves():
     for root, table in names.ROOTS.items():
@@ -338,3 +340,46 @@ def test_the_bars_on_tqdm_and_rich(bar, shown, capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert [text for text in (*shown, "said", "Predicting") if text not in printed] == []
     assert type(pickle.loads(pickle.dumps(bar))) is type(bar)
+
+
+def test_max_epochs_is_settled_by_fit():
+    fitting = trainer(max_epochs=None, max_steps=1)
+    assert fitting.max_epochs is None
+    fitting.fit(Net(), loader())
+    assert (fitting.max_epochs, fitting.global_step) == (-1, 1)
+    (fitting := trainer(max_epochs=None, limit_train_batches=0)).fit(Net(), loader())
+    assert fitting.max_epochs == 1000
+
+
+def test_the_arguments_of_the_first_fsdp():
+    precision = pl.plugins.FSDPPrecision("bf16-mixed").mixed_precision_config
+    strategy = pl.strategies.FSDPStrategy(
+        sharding_strategy="shard_grad_op",
+        mixed_precision=precision,
+        use_orig_params=True,
+        activation_checkpointing=nn.Tanh,
+    )
+    assert strategy.shard_options["reshard_after_forward"] is False
+    assert strategy.shard_options["mp_policy"].param_dtype is torch.bfloat16
+    assert strategy.activation_checkpointing_policy is nn.Tanh
+    with pytest.raises(torchere.ConfigurationError, match=r'NO_SHARD.*"ddp"'):
+        pl.strategies.FSDPStrategy(sharding_strategy="NO_SHARD")
+
+
+def test_each_part_of_a_combination_has_its_count():
+    class Combining(Net):
+        def test_step(self, batch, batch_idx): ...
+
+    testing = trainer()
+    testing.test(Combining(), pl.utilities.CombinedLoader([loader(4), loader(8)], "max_size"))
+    assert testing.num_test_batches == [6, 3]
+
+
+def test_a_module_among_the_hyperparameters_is_named():
+    class Holding(Net):
+        def __init__(self, part, width):
+            super().__init__()
+            self.save_hyperparameters()
+
+    with pytest.warns(UserWarning, match=r"ignore=\['part'\]"):
+        assert Holding(nn.Tanh(), 3).hparams.width == 3

@@ -48,7 +48,7 @@ def seen(framework, sanity, validate_every, reload_every, path=None, **more):
     return model.seen
 
 
-CASES = [(1, 1, 0), (0, 1, 2), (1, 1, 2), (1, 3, 4), (1, 2, 1)]
+CASES = [(1, 1, 0), (0, 1, 2), (1, 1, 2), (1, 3, 4), (1, 2, 1), (0, 3, 4), (0, 2, 2)]
 
 
 @pytest.mark.lightning_trainer
@@ -63,7 +63,7 @@ def test_steps_get_the_loaders_that_they_would_under_lightning(case):
         assert ours == theirs
 
 
-@pytest.mark.parametrize("case", [*CASES[1:], (0, 3, 4)])
+@pytest.mark.parametrize("case", CASES[1:])
 def test_a_resumed_run_gets_the_same_loaders(case):
     def saving(folder):
         callback = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
@@ -80,3 +80,13 @@ def test_validation_may_begin_and_end_with_a_reload():
     model.val_dataloader = lambda: DataLoader(torch.tensor([7.0])) if model.current_epoch in (1, 2) else None
     pl.Trainer(**QUIET, accelerator="cpu", max_epochs=5, reload_dataloaders_every_n_epochs=1).fit(model)
     assert [index for index, value in enumerate(model.seen) if value == 7] == [4, 7]
+
+
+def test_validation_loaders_are_first_asked_for_in_an_epoch_with_validation():
+    asked, model = [], model_for(pl)
+    model.val_dataloader = lambda: asked.append(model.current_epoch) or DataLoader(torch.ones(1))
+    model.on_validation_epoch_end = lambda: model.log("score", 1.0)
+    settings = {"num_sanity_val_steps": 0, "check_val_every_n_epoch": 3, "reload_dataloaders_every_n_epochs": 1}
+    settings |= {"callbacks": ModelCheckpoint(monitor="score"), "enable_checkpointing": True}
+    pl.Trainer(**QUIET | settings, accelerator="cpu", max_epochs=6).fit(model)
+    assert asked == [2, 5]

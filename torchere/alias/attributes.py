@@ -1,13 +1,17 @@
 """Attributes that Lightning's classes have, and that torchere's get under the alias."""
 
+import math
 import weakref
 from collections.abc import Sized
 from typing import Any
 
 from torchere.accelerators import Accelerator
+from torchere.alias import fsdp
 from torchere.alias.enums import RunningStage, TrainerFn, TrainerStatus, WriteInterval
 from torchere.callbacks import BasePredictionWriter
 from torchere.computed import computed
+from torchere.data import CombinedLoader
+from torchere.data.loaders import length_of
 from torchere.datamodule import DataModule
 from torchere.hooks import DataHooks
 from torchere.module import Module
@@ -16,7 +20,7 @@ from torchere.plugins import MixedPrecision, PrecisionPlugin
 from torchere.plugins.precision import TruePrecisionPlugin
 from torchere.strategies import DistributedStrategy, TrainingTypePlugin
 from torchere.trainer import Trainer
-from torchere.trainer.state import TrainerState
+from torchere.trainer.state import PREDICT, TEST, VALIDATE, Stage, TrainerState
 
 _accelerators: weakref.WeakValueDictionary[int, Accelerator] = weakref.WeakValueDictionary()
 """By the ``id`` of their training type, which in torchere does not know its accelerator."""
@@ -68,7 +72,29 @@ def _describe_data(datamodule: DataModule) -> str:
     return "\n".join(lines)
 
 
+def _batches_of_each_loader(stage: Stage) -> property:
+    """Lightning lists the parts of a ``CombinedLoader`` too, although they are read in one pass."""
+
+    def counts(trainer: Trainer) -> list[float]:
+        passes, given = trainer._rounds(stage), trainer._loaders(stage)
+        if not passes or not isinstance(given, CombinedLoader) or given.mode == "sequential":
+            return passes
+        lengths = (length_of(part) for part in given.flattened)
+        limit, ranks = getattr(trainer, f"limit_{stage.short}_batches"), trainer.strategy.data_parallel_size
+        own = [math.inf if length is None else math.ceil(length / ranks) for length in lengths]
+        return own if isinstance(limit, float) and limit == 1 else [min(count, passes[0]) for count in own]
+
+    return property(counts)
+
+
+def _sanity_batches(trainer: Trainer) -> list[float]:
+    limit = math.inf if trainer.num_sanity_val_steps < 0 else trainer.num_sanity_val_steps
+    return [min(count, limit) for count in trainer.num_val_batches] if trainer.state.fn == "fit" else []
+
+
 _ADDED: dict[type, dict[str, Any]] = {
+    Trainer: {f"num_{stage.short}_batches": _batches_of_each_loader(stage) for stage in (VALIDATE, TEST, PREDICT)}
+    | {"num_sanity_val_batches": property(_sanity_batches)},
     TrainerState: {
         "__setattr__": _set_as_enum,
         "stopped": property(lambda state: state.status in ("finished", "interrupted")),
@@ -93,7 +119,10 @@ _ADDED: dict[type, dict[str, Any]] = {
             lambda strategy: {"num_replicas": strategy.data_parallel_size, "rank": strategy.data_parallel_rank}
         ),
     },
-    PrecisionPlugin: {"tensor_init_context": lambda plugin: plugin.module_init_context()},
+    PrecisionPlugin: {
+        "tensor_init_context": lambda plugin: plugin.module_init_context(),
+        "mixed_precision_config": computed(lambda plugin: fsdp.mixed_precision_of(plugin.dtype)),
+    },
     TruePrecisionPlugin: {"module_init_context": TruePrecisionPlugin.forward_context},
     MixedPrecision: {"autocast_context_manager": MixedPrecision.forward_context},
     BasePredictionWriter: {

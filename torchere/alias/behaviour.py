@@ -4,16 +4,21 @@ import ast
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import entry_points
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
+from torchere.alias import fsdp
 from torchere.alias.attributes import note_accelerator
-from torchere.callbacks import Callback
-from torchere.errors import warn
+from torchere.callbacks import Callback, ProgressBar
+from torchere.callbacks.foreign import of_kind
+from torchere.errors import ConfigurationError, warn
+from torchere.hyperparameters import HyperparametersMixin
 from torchere.loggers.dummy import DummyLogger
 from torchere.optimization import optimizers
 from torchere.strategies import DDPStrategy, FSDPStrategy, SingleDeviceStrategy, TrainingTypePlugin
@@ -30,6 +35,9 @@ def wrap_the_core() -> None:
     _wrap(Trainer, "_launching", contextmanager(_exit_on_interrupt))
     _wrap(Metrics, "_counters_for", _no_epoch_beside_evaluation_steps)
     _wrap(optimizers, "parse", _allow_no_optimizer)
+    _wrap(Trainer, "fit", _settle_max_epochs)
+    _wrap(HyperparametersMixin, "save_hyperparameters", _warn_of_saved_modules)
+    _wrap(FSDPStrategy, "__init__", lambda original, strategy, **given: original(strategy, **fsdp.translated(given)))
     for strategy in (SingleDeviceStrategy, DDPStrategy, FSDPStrategy):
         _wrap(strategy, "__init__", _pass_on_other_plugins)
 
@@ -44,10 +52,31 @@ def _build_trainer(original: Original, trainer: Trainer, **given: Any) -> None:
     given = _defaults_from_environment(inspect.signature(original)) | given
     original(trainer, **given)
     note_accelerator(trainer)
+    if given.get("max_epochs") is None and not trainer.fast_dev_run:
+        vars(trainer).update(max_epochs=None, default_max_epochs=trainer.max_epochs or -1)
+    if len(of_kind(trainer.callbacks, ProgressBar)) > 1:
+        raise ConfigurationError("callbacks holds two progress bars, which would draw over each other. Keep one.")
     if installed := _installed_callbacks():
         trainer.callbacks = arguments.in_order([*trainer.callbacks, *installed])
     if trainer.fast_dev_run and given.get("logger") is not False:  # So that self.logger.experiment works.
         trainer.loggers = [DummyLogger()]
+
+
+def _settle_max_epochs(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    """Unless it was given, it is None before ``fit``, and a number from then on: -1 where there is another limit."""
+    if trainer.max_epochs is None:
+        trainer.max_epochs = -1 if trainer.max_steps >= 0 else vars(trainer).get("default_max_epochs", -1)
+    original(trainer, *args, **kwargs)
+
+
+def _warn_of_saved_modules(original: Original, owner: HyperparametersMixin, *args: Any, **kwargs: Any) -> None:
+    """Under the alias checkpoints hold hyperparameters that are objects."""
+    original(owner, *args, **kwargs | {"frame": kwargs.get("frame") or sys._getframe(2)})
+    if names := [name for name, value in owner.hparams.items() if isinstance(value, nn.Module)]:
+        warn(
+            f"Checkpoints will pickle these modules as hyperparameters, beside their weights: {', '.join(names)}. "
+            f"To leave them out, call save_hyperparameters(ignore={names})."
+        )
 
 
 def _defaults_from_environment(signature: inspect.Signature) -> dict[str, Any]:

@@ -84,4 +84,4 @@ class Monitor(Callback):
         if choice is not None:
             return choice
         once_an_epoch = trainer.check_val_every_n_epoch == 1 and trainer.validates_at_epoch_end
-        return once_an_epoch or not trainer.num_val_batches
+        return once_an_epoch or not trainer.has_validation

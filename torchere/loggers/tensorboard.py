@@ -57,7 +57,8 @@ class TensorBoardLogger(VersionedLogger):
         self._sub_dir: Location | None = check.path(self, "sub_dir", sub_dir, optional=True)
         self._draws_graph = check.flag(self, "log_graph", log_graph)
         self._default_metrics = {"hp_metric": -1.0} if check.flag(self, "default_hp_metric", default_hp_metric) else {}
-        self._writer_options = {key: self._checked_option(key, value) for key, value in writer_options.items()}
+        self._writer_options = writer_options  # The CLI follows this assignment to find SummaryWriter's arguments.
+        writer_options |= {key: self._checked_option(key, value) for key, value in writer_options.items()}
         self._writer: Any = None
 
     def _checked_option(self, name: str, value: Any) -> Any:

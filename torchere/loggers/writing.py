@@ -22,7 +22,8 @@ def write_metrics(loggers: Iterable[Logger], metrics: Mapping[str, float], step:
 def _takes_lightnings_keywords(logger: Logger) -> bool:
     """Lightning passes them by name, which an override with ``**kwargs`` relies on. Others may have other names."""
     try:
-        inspect.signature(logger.log_metrics).bind(metrics={}, step=0)
+        if inspect.isroutine(logger.log_metrics):
+            inspect.signature(logger.log_metrics).bind(metrics={}, step=0)
     except TypeError:
         return False
     return True

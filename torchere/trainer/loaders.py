@@ -29,6 +29,8 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
         self._epoch_watch = EpochWatch()
         self.validation_request: dict[str, Any] | None = None
         """Where loaders are reloaded: the epoch, stage and random state in which ``val_dataloader`` was last asked."""
+        self.awaits_validation = False
+        """Whether ``val_dataloader`` is left unasked until the first epoch with validation."""
 
     @property
     def train(self) -> DistributedLoader:
@@ -81,24 +83,38 @@ class Loaders(dict[Stage, list[DistributedLoader]]):
     def request_validation(self) -> None:
         """Ask for the validation loaders of ``fit``, and note what a resumed run needs to get the same."""
         trainer = self._trainer
+        self.awaits_validation = False
         if trainer.reload_dataloaders_every_n_epochs:
-            every = trainer.check_val_every_n_epoch or 1
             self.validation_request = {
                 "epoch": trainer.current_epoch,
                 "stage": trainer.state.stage,
                 "random": trainer.accelerator.random_state(),
-                "serves_validation": (trainer.current_epoch + 1) % every == 0,
+                "serves_validation": self._is_validation_epoch,
             }
         self.reload(VALIDATE)
 
     def reload_validation_if_due(self) -> None:
-        """Before a validation run. The epochs count from the last request in an epoch that had validation."""
+        """Before a validation run."""
+        if self._validation_is_outdated:
+            self._trainer.state.stage = VALIDATE.name
+            self.request_validation()
+
+    def request_missing_validation(self) -> None:
+        """As an epoch begins. While there are no validation loaders, no validation run would ask for them."""
+        if self._is_validation_epoch and self._validation_is_outdated:
+            self.request_validation()
+
+    @property
+    def _is_validation_epoch(self) -> bool:
+        return (self._trainer.current_epoch + 1) % (self._trainer.check_val_every_n_epoch or 1) == 0
+
+    @property
+    def _validation_is_outdated(self) -> bool:
+        """The epochs count from the last request in an epoch that had validation."""
         trainer, latest = self._trainer, self.validation_request
         if trainer.state.fn != "fit" or not (every := trainer.reload_dataloaders_every_n_epochs):
-            return
-        if not (latest and latest["serves_validation"]) or trainer.current_epoch - latest["epoch"] >= every:
-            trainer.state.stage = VALIDATE.name
-            self.request_validation()
+            return False
+        return not (latest and latest["serves_validation"]) or trainer.current_epoch - latest["epoch"] >= every
 
     def close(self, *stages: Stage) -> None:
         """Without ``stages``, the run is over."""

@@ -69,7 +69,7 @@ class TrainerMethods(LightningProperties):
         if value is None and name in ("step", "epoch"):
             return self.global_step if name == "step" else self.current_epoch
         may_yet_come = not self.progress.epoch_is_complete and self.training
-        may_yet_come |= bool(self.num_val_batches) and self.progress.validated_at < 0
+        may_yet_come |= self.has_validation and self.progress.validated_at < 0
         if value is None and required_by and not may_yet_come:
             raise ConfigurationError(
                 f"{required_by} watches {name!r}, which was not logged. Call self.log({name!r}, ...), or choose "

@@ -289,6 +289,11 @@ class TrainerProperties:
         return isinstance(self.val_check_interval, float) and self.val_check_interval == 1
 
     @property
+    def has_validation(self) -> bool:
+        """Whether there are validation loaders, or some are still to be asked for."""
+        return self._run is not None and bool(self._run.loaders[VALIDATE] or self._run.loaders.awaits_validation)
+
+    @property
     def num_val_batches(self) -> list[float]:
         return self._rounds(VALIDATE)
 

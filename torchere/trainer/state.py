@@ -86,9 +86,9 @@ class Progress:
     def has_reached(self, epochs: int | None, steps: int | None) -> bool:
         return self.epoch >= (epochs or 0) and self.global_step >= (steps or 0)
 
-    def count_logged_rounds(self, stage: Stage, loader_index: int, rounds: int) -> int:
+    def count_logged_rounds(self, name: str, loader_index: int, rounds: int) -> int:
         """Evaluation counts each loader's steps for the loggers. Returns the first of the next ``rounds``."""
-        key = f"{stage.name}/{loader_index}" if loader_index else stage.name
+        key = f"{name}/{loader_index}" if loader_index else name
         first = self.logged_rounds.get(key, 0)
         self.logged_rounds[key] = first + rounds
         return first

@@ -167,7 +167,7 @@ class Trainer(TrainerMethods):
             self.callbacks = arguments.in_order([*self.callbacks, Timer(max_time)])
         self.enable_autolog_hparams = enable_autolog_hparams
 
-        self.fast_dev_run: int = fast_dev_run
+        self.fast_dev_run: int = fast_dev_run == 1 or fast_dev_run
         if rounds := count("fast_dev_run", int(fast_dev_run), 0):
             self._shorten_to(rounds)
 

@@ -97,6 +97,11 @@ class LoopState:
             self._loaders.open(TRAIN)
 
     def _open_validation_loaders(self, stage: str | None) -> None:
+        """Loaders that are reloaded may depend on the epoch, so they are not asked for in one without validation."""
+        trainer = self._trainer
+        if stage is None and trainer.reload_dataloaders_every_n_epochs and (trainer.check_val_every_n_epoch or 1) > 1:
+            self._loaders.awaits_validation = trainer.enable_validation
+            return
         with self._as_if_in(self._progress.epoch, stage):
             self._loaders.request_validation()
 
@@ -131,10 +136,10 @@ class LoopState:
         every, epoch = self._trainer.reload_dataloaders_every_n_epochs, self._progress.epoch
         if every and epoch and epoch % every == 0 and self._progress.phase <= Phase.VALIDATION:
             self._loaders.reload(TRAIN)
-            if not self._loaders[VALIDATE]:  # No validation run would ask for them. A resume may not repeat this.
-                with Snapshot(RandomState(self._trainer.accelerator)):
-                    self._loaders.request_validation()
             self._random_at_reload, objects = self._random_at_epoch_start["accelerator"], {}
+        if every and not self._loaders[VALIDATE] and self._progress.phase <= Phase.VALIDATION:
+            with Snapshot(RandomState(self._trainer.accelerator)):  # A resume may not repeat this.
+                self._loaders.request_missing_validation()
         loader = self._loaders.train
         loader.parts.restore(objects)
         self._loader_at_epoch_start = loader.parts.snapshot()

@@ -6,6 +6,7 @@ from torchere import changed_arguments
 from torchere.configs import to_builtin
 from torchere.errors import warn
 from torchere.hyperparameters import HyperparametersMixin, never_stored, storable
+from torchere.internals.lightning_cli import CLASS_PATH
 from torchere.large_values import LARGE, size_of
 from torchere.loggers import Logger
 
@@ -14,6 +15,7 @@ _MB = 2**20
 
 def log_hyperparameters(owners: Sequence[HyperparametersMixin], loggers: Sequence[Logger]) -> None:
     logged = {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
+    logged.pop(CLASS_PATH, None)
     for name in _in_conflict([owner for owner in owners if owner._log_hyperparams]) if loggers else ():
         warn(f"The module and the data module differ in {name!r}, and only the module's value is logged. Rename one.")
     for logger in loggers if logged else ():
@@ -24,7 +26,7 @@ def _in_conflict(owners: Sequence[HyperparametersMixin]) -> list[str]:
     if len(owners) < 2:
         return []
     first, second = ({name: repr(value) for name, value in owner.hparams.items()} for owner in owners)
-    return [name for name in first if second.get(name, first[name]) != first[name]]
+    return [name for name in first if second.get(name, first[name]) != first[name] and name != CLASS_PATH]
 
 
 def warn_of_left_out(owners: Sequence[HyperparametersMixin]) -> None:

@@ -79,14 +79,20 @@ class EvaluationLoop:
                         hooks.epoch_end()
                     metrics.reduce_epoch()
                 if trainer.loggers and not is_sanity_check:
-                    for loader_index, rows in rows_of_loaders.items():
-                        metrics.write_rows(rows, trainer.progress.count_logged_rounds(stage, loader_index, len(rows)))
+                    self._write_rows(stage, rows_of_loaders)
                     metrics.write_epoch(max(trainer.progress.updates - (trainer.state.fn == "fit"), 0))
                 with torch.inference_mode(False):  # Or their new state could not be updated in a later fit.
                     metrics.reset_metric_objects()
                 with explaining_idleness(trainer.global_rank, self.idle_for):
                     hooks.end()
             return metrics.results(len(self.loaders[stage]))
+
+    def _write_rows(self, stage: Stage, rows_of_loaders: dict[int, list[Row]]) -> None:
+        """``validate`` counts its steps apart from the validation runs of ``fit``."""
+        trainer = self.trainer
+        counter = "validate alone" if trainer.state.fn == "validate" else stage.name
+        for loader_index, rows in rows_of_loaders.items():
+            trainer.metrics.write_rows(rows, trainer.progress.count_logged_rounds(counter, loader_index, len(rows)))
 
     def sanity_check(self) -> None:
         """A few validation batches before training, to meet a bug now and not after an epoch. It leaves no trace."""
