@@ -62,6 +62,8 @@ def test_calling_it_again_does_nothing(capsys):
 
 
 def test_a_callback_is_pickled_under_lightnings_name():
+    bars = [pl.callbacks.TQDMProgressBar(), pl.callbacks.RichProgressBar()]
+    assert b"torchere" not in pickle.dumps([*bars, EarlyStopping("loss"), ModelCheckpoint()])
     pickled = pickle.dumps(EarlyStopping("loss", patience=7), protocol=2)
     assert b"lightning.pytorch.callbacks.early_stopping" in pickled and b"torchere" not in pickled
     assert pickle.loads(pickled).patience == 7

@@ -207,23 +207,30 @@ class Source(NamedTuple):
     """Of the module of Lightning's that defines it."""
 
     def load(self) -> Any:
+        if self.path.startswith("callbacks.") and self.path in _PYTORCH:
+            _present_as_lightnings(self.path)
+        return self.find()
+
+    def find(self) -> Any:
         if self.place == _MISSING:
             return missing_class(self.name)
         module = self.place[1:] if self.place.startswith("/") else f"torchere.{self.place}".rstrip(".")
-        found = getattr(import_module(module), self.name)
-        if self.place == "callbacks" and found.__name__ == self.name:
-            # Libraries pickle callbacks with their models, and unpickle only classes from packages that they trust.
-            found.__module__ = f"lightning.pytorch.{self.path}"
-            _resolve_annotations(found)
-        return found
+        return getattr(import_module(module), self.name)
 
 
-def _resolve_annotations(cls: type) -> None:
-    """Programs build their command lines from a callback's signature, where Lightning has types and not strings."""
-    constructor = vars(cls).get("__init__")
-    with suppress(NameError):  # It names a class that is imported only for type checkers.
-        if constructor:
-            constructor.__annotations__ = get_type_hints(constructor)
+@cache
+def _present_as_lightnings(path: str) -> None:
+    """Give the classes of this module of callbacks its name, and types in their signatures, as Lightning's have.
+
+    Libraries pickle callbacks with their models, and unpickle only classes from packages that they trust. Programs
+    build their command lines from a callback's signature.
+    """
+    for name, source in offered_by(module := f"lightning.pytorch.{path}").items():
+        if not source.place.startswith("/") and isinstance(cls := source.find(), type) and cls.__name__ == name:
+            cls.__module__ = module
+            if constructor := vars(cls).get("__init__"):
+                with suppress(NameError):  # It names a class that is imported only for type checkers.
+                    constructor.__annotations__ = get_type_hints(constructor)
 
 
 def is_module(name: str) -> bool:
