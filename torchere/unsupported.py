@@ -55,6 +55,8 @@ LOGGERS = dict.fromkeys(
 OTHER_CLASSES = {
     **dict.fromkeys(("BitsandbytesPrecision", "TransformerEnginePrecision"), "Subclass PrecisionPlugin."),
     **dict.fromkeys(("DeepSpeedStrategy", "ModelParallelStrategy"), 'Use strategy="fsdp" or "ddp_sharded".'),
+    "convert_zero_checkpoint_to_fp32_state_dict": "Checkpoints of every strategy load as they are.",
+    "EvaluationLoop": "Use the hooks of validation and test.",
     "Fabric": "Use a Trainer, or run this program on Lightning.",
 }
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import pickle
+from argparse import Namespace
 from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
@@ -36,7 +37,7 @@ def test_every_name_of_every_spelling_resolves():
 
 
 def test_what_torchere_lacks_is_never_taken_from_the_real_package():
-    assert importlib.util.find_spec("lightning.pytorch.loops") is None
+    assert importlib.util.find_spec("lightning.pytorch.serve") is None
     with pytest.raises(ImportError):
         from lightning.pytorch.callbacks import Nothing  # noqa: F401
     assert import_module("lightning_utilities").__file__  # torchmetrics needs that package.
@@ -385,3 +386,34 @@ def test_a_module_among_the_hyperparameters_is_named():
 
     with pytest.warns(UserWarning, match=r"ignore=\['part'\]"):
         assert Holding(nn.Tanh(), 3).hparams.width == 3
+
+
+def test_the_functions_that_other_projects_loggers_import():
+    from lightning.fabric.utilities import logger
+    from lightning.pytorch.loggers.utilities import _scan_checkpoints
+
+    params = logger._sanitize_callable_params(logger._convert_params(Namespace(net={"width": 2}, layer=nn.Tanh)))
+    flat = logger._add_prefix(logger._flatten_dict(params, "."), "run", "-")
+    assert flat == {"run-net.width": 2, "run-layer": "Tanh"}
+    trainer(callbacks=(saving := ModelCheckpoint(save_last=True)), enable_checkpointing=True).fit(Net(), loader())
+    found = _scan_checkpoints(saving, {})
+    assert {kind: path for _, path, _, kind in found} == {
+        "best": saving.best_model_path,
+        "latest": saving.last_model_path,
+    }
+    assert _scan_checkpoints(saving, {path: time for time, path, *_ in found}) == []
+
+
+def test_an_override_of_load_from_checkpoint_that_uses_lightnings_functions():
+    from lightning.fabric.utilities.cloud_io import _load
+    from lightning.pytorch.core.saving import _load_from_checkpoint
+
+    class Own(Net):
+        @classmethod
+        def load_from_checkpoint(cls, path):
+            return _load_from_checkpoint(cls, path, "cpu", None, True, dropout=_load(path, "cpu")["epoch"] / 2)
+
+    (fitting := trainer()).fit(trained := Own(), loader())
+    fitting.save_checkpoint("saved.ckpt")
+    assert_same_weights(loaded := Own.load_from_checkpoint("saved.ckpt"), trained)
+    assert loaded.net[2].p == 0.5

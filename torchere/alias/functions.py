@@ -10,6 +10,7 @@ import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -25,7 +26,7 @@ from torchere.hooks import overrides
 from torchere.loggers.dummy import DummyExperiment
 from torchere.module import Module
 from torchere.plugins.io.base import Location
-from torchere.plugins.io.torch_io import file_system
+from torchere.plugins.io.torch_io import TorchCheckpointIO, file_system
 from torchere.rank_zero import rank_zero_only
 from torchere.seed import host_random_state, seed_everything, set_host_random_state, workers_are_seeded
 from torchere.utilities import rank_zero_warn
@@ -140,3 +141,36 @@ def garbage_collection_cuda() -> None:
 
 def get_filesystem(path: Location, **kwargs: Any) -> Any:
     return file_system(path, kwargs or None)[0]
+
+
+def load_file(path_or_url: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
+    checkpoint = TorchCheckpointIO().load_checkpoint(path_or_url, weights_only)
+    is_device = isinstance(map_location, (str, torch.device))  # Otherwise all stays on the CPU.
+    return map_tensors(checkpoint, lambda tensor: tensor.to(map_location)) if is_device else checkpoint
+
+
+def load_from_checkpoint(cls: Any, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+    """For an override of the method of this name, which this passes by."""
+    base = DataModule if issubclass(cls, DataModule) else Module
+    named = dict(zip(("map_location", "hparams_file", "strict"), args, strict=False))
+    return vars(base)["load_from_checkpoint"].__func__(cls, checkpoint_path, **named, **kwargs)
+
+
+def find_usable_cuda_devices(num_devices: int = -1) -> list[int]:
+    """The indices of so many GPUs, or of all, that no other process holds for itself alone."""
+    usable = list(
+        islice(filter(_is_usable, range(torch.cuda.device_count())), None if num_devices < 0 else num_devices)
+    )
+    if len(usable) < (1 if num_devices < 0 else num_devices):
+        raise ConfigurationError(
+            f"find_usable_cuda_devices({num_devices}) found {len(usable)} free GPUs. Ask for fewer."
+        )
+    return usable
+
+
+def _is_usable(gpu: int) -> bool:
+    try:
+        torch.zeros((), device=torch.device("cuda", gpu))
+    except RuntimeError:
+        return False
+    return True

@@ -21,7 +21,10 @@ _MISSING = "missing"
 _IN_BOTH: Table = {
     "accelerators.accelerator": {"accelerators": "Accelerator"},
     "accelerators.cpu": {"accelerators": "CPUAccelerator"},
-    "accelerators.cuda": {"accelerators": "CUDAAccelerator"},
+    "accelerators.cuda": {
+        "accelerators": "CUDAAccelerator",
+        "/torch.cuda": "num_cuda_devices=device_count",
+    },
     "accelerators.mps": {"accelerators": "MPSAccelerator"},
     "accelerators.xla": {"accelerators": "XLAAccelerator=TPUAccelerator"},
     "loggers.csv_logs": {"loggers": "CSVLogger"},
@@ -60,7 +63,7 @@ _ENVIRONMENTS = {
 
 _PYTORCH: Table = _IN_BOTH | {
     "": {"": "Callback LightningDataModule LightningModule Trainer seed_everything"},
-    "accelerators": {"": "AcceleratorRegistry=StrategyRegistry"},
+    "accelerators": {"": "AcceleratorRegistry=StrategyRegistry", "alias.functions": "find_usable_cuda_devices"},
     "callbacks.batch_size_finder": {"tuner": "BatchSizeFinder"},
     "callbacks.callback": {"callbacks": "Callback"},
     "callbacks.checkpoint": {"callbacks": "Checkpoint"},
@@ -100,7 +103,8 @@ _PYTORCH: Table = _IN_BOTH | {
     "core.optimizer": {"optimization.managed": "LightningOptimizer=ManagedOptimizer"},
     "core.saving": {
         "hyperparameter_files": """load_hparams_from_tags_csv load_hparams_from_yaml save_hparams_to_tags_csv
-        save_hparams_to_yaml"""
+        save_hparams_to_yaml""",
+        "alias.functions": "get_filesystem _load_from_checkpoint=load_from_checkpoint",
     },
     "demos.boring_classes": {
         "demos.boring_classes": """BoringDataModule BoringDataModuleNoLen BoringModel DemoModel IterableBoringDataModule
@@ -121,7 +125,9 @@ _PYTORCH: Table = _IN_BOTH | {
     },
     "loggers.mlflow": {"loggers": "MLFlowLogger"},
     "loggers.neptune": {_MISSING: "NeptuneLogger"},
+    "loggers.utilities": {"alias.logger_functions": "_scan_checkpoints=scan_checkpoints"},
     "loggers.wandb": {"loggers": "WandbLogger"},
+    "loops.evaluation_loop": {_MISSING: "_EvaluationLoop=EvaluationLoop"},
     "plugins.environments": {"plugins.environments": " ".join(_ENVIRONMENTS.values())},
     "plugins.io.async_plugin": {"plugins": "AsyncCheckpointIO"},
     "plugins.io.checkpoint_plugin": {"plugins": "CheckpointIO"},
@@ -140,6 +146,7 @@ _PYTORCH: Table = _IN_BOTH | {
     "strategies": {"": "StrategyRegistry"},
     "trainer": {"": "seed_everything"},
     "trainer.connectors.accelerator_connector": {"alias.connectors": "_AcceleratorConnector=AcceleratorChoice"},
+    "trainer.connectors.logger_connector.result": {"/builtins": "_OUT_DICT=dict"},
     "trainer.states": {"alias.enums": "RunningStage TrainerFn TrainerStatus", "trainer.state": "TrainerState"},
     "trainer.trainer": {"": "Trainer"},
     "tuner.lr_finder": {"tuner": "_LRFinder=LearningRateSweep"},
@@ -150,6 +157,7 @@ _PYTORCH: Table = _IN_BOTH | {
     },
     "utilities.combined_loader": {"alias.combined_loader": "CombinedLoader"},
     "utilities.data": {"alias.data_functions": "extract_batch_size has_iterable_dataset has_len_all_ranks sized_len"},
+    "utilities.deepspeed": {_MISSING: "convert_zero_checkpoint_to_fp32_state_dict"},
     "utilities.enums": {"alias.enums": "GradClipAlgorithmType LightningEnum"},
     "utilities.exceptions": {
         "utilities.exceptions": "MisconfigurationException",
@@ -171,13 +179,15 @@ _PYTORCH: Table = _IN_BOTH | {
     "utilities.parsing": {"utilities": "AttributeDict", "alias.functions": "get_init_args is_picklable"},
     "utilities.types": {
         "utilities.types": "EVAL_DATALOADERS LRSchedulerConfig OptimizerLRScheduler STEP_OUTPUT TRAIN_DATALOADERS",
-        "/builtins": "LRSchedulerConfigType=dict OptimizerConfig=dict OptimizerLRSchedulerConfig=dict",
+        "/builtins": """LRSchedulerConfigType=dict OptimizerConfig=dict OptimizerLRSchedulerConfig=dict
+        _EVALUATE_OUTPUT=list _PREDICT_OUTPUT=list""",
         "/torch.optim.lr_scheduler": "LRSchedulerTypeUnion=LRScheduler",
     },
 }
 
 _FABRIC: Table = _IN_BOTH | {
     "": {"": "seed_everything", _MISSING: "Fabric"},
+    "accelerators": {"alias.functions": "find_usable_cuda_devices"},
     "fabric": {_MISSING: "Fabric"},
     **{f"plugins.environments.{path}": {"plugins.environments": name} for path, name in _ENVIRONMENTS.items()},
     "plugins.io.checkpoint_io": {"plugins": "CheckpointIO"},
@@ -186,7 +196,12 @@ _FABRIC: Table = _IN_BOTH | {
     "utilities.data": {"utilities": "AttributeDict", "alias.data_functions": "has_iterable_dataset has_len sized_len"},
     "utilities.spike": {"callbacks.spike": "TrainingSpikeException"},
     "utilities.throughput": {"utilities.throughput": "Throughput get_available_flops measure_flops"},
-    "utilities.cloud_io": {"alias.functions": "get_filesystem"},
+    "utilities.cloud_io": {"alias.functions": "get_filesystem _load=load_file"},
+    "utilities.logger": {
+        "loggers.values": "_convert_params=as_dict",
+        "alias.logger_functions": """_add_prefix=add_prefix _flatten_dict=flatten_dict _sanitize_params=as_scalars
+        _sanitize_callable_params=name_callables""",
+    },
     "utilities.seed": {"": "seed_everything", "alias.functions": "reset_seed"},
     "utilities.types": {"plugins.io.base": "_PATH=Location", "/typing": "_DEVICE=Any _MAP_LOCATION_TYPE=Any"},
 }
