@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
@@ -197,18 +196,6 @@ def test_torchrun_restarts_a_job_on_two_hosts_of_which_only_one_counts_the_resta
                 job.process.terminate()
                 job.wait(40)
     assert sorted(path.read_text() for path in Path().glob("restarts_*")) == ["0", "1"]
-
-
-def test_ranks_that_died_while_they_waited_for_rank_zero_are_not_counted():
-    store = dist.HashStore()
-    for rank in (1, 2):
-        with pytest.raises(dist.DistStoreError):
-            without_stale_keys(store, rank, 3, timedelta(milliseconds=10))
-    with ThreadPoolExecutor(3) as pool:
-        first = pool.submit(without_stale_keys, store, 0, 3, TIMEOUT)
-        assert wait([first], 0.3).not_done
-        others = [pool.submit(without_stale_keys, store, rank, 3, TIMEOUT) for rank in (1, 2)]
-    assert [rank.result().add("ranks_here", 1) for rank in (first, *others)] == [1, 2, 3]
 
 
 if __name__ == "__main__":

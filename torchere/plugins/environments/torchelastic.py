@@ -6,6 +6,7 @@ from itertools import count
 
 import torch.distributed as dist
 
+from torchere.errors import RankError
 from torchere.plugins.environments.base import ClusterEnvironment
 
 
@@ -51,20 +52,32 @@ def without_stale_keys(store: dist.Store, rank: int, world_size: int, timeout: t
     """A part of ``store`` that no earlier start of the job has written to. All ranks call this together.
 
     torchrun's store outlives a restart, and still holds the addresses of the ranks that died. Its count of restarts
-    differs from node to node, so the ranks number their attempts themselves. They wait in the first attempt that has
-    no outcome. Rank 0 rejects that one, since dead ranks may have been counted in it, and accepts the next.
+    differs from node to node, so the ranks number their attempts to meet themselves, and join the first that has no
+    outcome. Each world size has attempts of its own, so every rank that died in one has a successor, who rejects it.
     """
-    attempts = (dist.PrefixStore(f"torchere/attempt_{number}", store) for number in count())
+    store = dist.PrefixStore(f"torchere/world_of_{world_size}", store)
+    start = store.add(starts := f"starts_of_rank_{rank}", 1)
+    attempts = (dist.PrefixStore(f"attempt_{number}", store) for number in count())
     undecided = (attempt for attempt in attempts if not attempt.check(["outcome"]))
-    if rank == 0:
-        next(undecided).set("outcome", "rejected")
-    while True:
-        attempt = next(undecided)
-        if attempt.add("ranks", 1) == world_size:
-            attempt.set("complete", "")
-        if rank == 0:
-            attempt.wait(["complete"], timeout)
-            attempt.set("outcome", "accepted")
-        attempt.wait(["outcome"], timeout)
-        if attempt.get("outcome") == b"accepted":
-            return attempt
+    while not _is_accepted(attempt := next(undecided), rank, world_size, timeout):
+        if store.add(starts, 0) != start:
+            raise RankError(
+                f"Another process has joined this job as rank {rank} of {world_size}, so this one is stopping. Unless "
+                "it is left over from before a restart, give each node its own --node-rank, and each job its own port."
+            )
+    return attempt
+
+
+def _is_accepted(attempt: dist.Store, rank: int, world_size: int, timeout: timedelta) -> bool:
+    """Whether every rank came exactly once, and was still alive when the last one came."""
+    if attempt.add(f"rank_{rank}", 1) > 1:
+        attempt.set("closed", "")  # Wakes those who wait for the last rank.
+        attempt.compare_set("outcome", "", "rejected")
+        return False
+    if attempt.add("arrived", 1) == world_size:
+        attempt.set("closed", "")
+    attempt.wait(["closed"], timeout)
+    if attempt.add("alive", 1) == world_size:
+        attempt.compare_set("outcome", "", "accepted")
+    attempt.wait(["outcome"], timeout)
+    return attempt.get("outcome") == b"accepted"
