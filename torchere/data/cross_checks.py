@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from torchere.batches.nesting import leaves
-from torchere.data.sampler_sharding import Ranks
+from torchere.data.ranks import Ranks, gather_unless_alike
 from torchere.errors import ConfigurationError, warn
 from torchere.internals.tensors import stored_values
 
@@ -30,7 +30,7 @@ def check_same_lengths(samples: Sequence[int | None], batches: Sequence[int | No
 
 def warn_if_subsets_differ(dataset: Any, name: str, ranks: Ranks) -> bool:
     """Returns whether they do."""
-    splits = ranks.gather_data_parallel(_checksum(_subset_indices(dataset)), "comparing datasets")
+    splits = gather_unless_alike(_checksum(_subset_indices(dataset)), ranks, "comparing datasets")
     if len(set(splits)) > 1 and ranks.is_global_zero:
         warn(
             f"The {name} holds a different subset of its dataset on each rank, so one rank may train on "

@@ -14,7 +14,7 @@ from torchere.data.cross_checks import warn_if_subsets_differ
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.loaders import length_of
 from torchere.data.random_states import RandomStates, States
-from torchere.data.sampler_sharding import Ranks
+from torchere.data.ranks import Ranks, gather_unless_alike
 from torchere.data.variants import with_worker_settings
 from torchere.errors import warn
 
@@ -29,12 +29,12 @@ def warn_if_datasets_differ(loader: DataLoader[Any], parts: LoaderParts, name: s
     for dataset in (each.dataset for each in loaders_in(loader)):
         if warn_if_subsets_differ(dataset, name, ranks):
             return
-        held = set(ranks.gather_data_parallel(checksum_of_held_data(dataset), "comparing datasets"))
+        held = set(gather_unless_alike(checksum_of_held_data(dataset), ranks, "comparing datasets"))
         if len(held) == 1 and None not in held:
             continue
         random = parts.all_states
         mine = _probe_where_it_is_loaded(loader, partial(_probe, dataset, random, ranks.broadcast(random.now())))
-        first, *others = ranks.gather_data_parallel(mine, "comparing samples")
+        first, *others = gather_unless_alike(mine, ranks, "comparing samples")
         if any(_differ(first, other) for other in others):
             if ranks.is_global_zero:
                 warn(

@@ -22,7 +22,8 @@ from torchere.data.loader_iterator import LoaderIterator, Seek
 from torchere.data.loader_parts import LoaderParts
 from torchere.data.loader_traits import traits_of
 from torchere.data.persistent_workers import StaleCopyWarning
-from torchere.data.sampler_sharding import Ranks, RecordingSampler
+from torchere.data.ranks import Ranks
+from torchere.data.sampler_sharding import RecordingSampler
 from torchere.data.transfer import Transfer
 from torchere.data.variants import Unshuffled
 from torchere.errors import ConfigurationError, warn

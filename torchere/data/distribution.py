@@ -1,6 +1,7 @@
 """How a loader is read on several ranks: its indices or its batches are shared out, or each rank reads its own."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,10 @@ from torchere.data.combinations import IteratedCombination, loaders_in, warn_if_
 from torchere.data.cross_checks import check_same_lengths, warn_if_same_batch
 from torchere.data.dataset_probe import warn_if_datasets_differ
 from torchere.data.distributed_loader import NO_BATCH, DistributedLoader, LoaderSettings, can_be_sharded, least
-from torchere.data.sampler_mirror import SamplerMirror, needs_mirror
-from torchere.data.sampler_sharding import Ranks, RecordingSampler, ShardedBatchSampler
+from torchere.data.epoch_order import can_draw_at_once
+from torchere.data.ranks import Ranks, gather_unless_alike
+from torchere.data.sampler_mirror import SamplerMirror, may_depend_on_rank
+from torchere.data.sampler_sharding import RecordingSampler, ShardedBatchSampler
 from torchere.data.shared_batches import SharedBatches
 from torchere.data.variants import prefetch_factor_of
 from torchere.errors import ConfigurationError, warn
@@ -43,6 +46,9 @@ class _OnSeveralRanks(DistributedLoader):
         self._planned_batch_size = getattr(self._batcher, "batch_size", None)
         super()._plan()
 
+    def _of_ranks(self, measures: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+        return gather_unless_alike(measures, self.ranks, "measuring a loader")
+
     def _ended_early_error(self) -> ConfigurationError:
         return ConfigurationError(
             f"The {self.settings.name} ended early on rank {self.ranks.data_parallel_rank}, while other ranks go on. "
@@ -61,7 +67,7 @@ class ShardedLoader(_OnSeveralRanks):
         loader = self.loader
         read_ahead = loader.num_workers * prefetch_factor_of(loader, self.settings.prefetch_factor)
         mine = (loaders.length_of(loader.dataset), super()._measure(), read_ahead)
-        samples, batches, reads_ahead = zip(*self.ranks.gather_data_parallel(mine, "measuring a loader"), strict=True)
+        samples, batches, reads_ahead = zip(*self._of_ranks(mine), strict=True)
         # Once the ranks draw apart, a sampler that makes its batches at random may count them differently on each.
         may_differ = self._has_measured and not self._has_stock_samplers
         check_same_lengths(samples, batches[:1] * len(batches) if may_differ else batches, self.settings.name)
@@ -81,7 +87,7 @@ class ShardedLoader(_OnSeveralRanks):
             if taken and self._drops_uneven:
                 taken = max(rank_count, taken - taken % rank_count)
             rounds, limit = taken and math.ceil(taken / rank_count), None if taken == batches else taken
-        self._sharer.limit = limit  # A sampler may go on where the last epoch left it, so nothing is drawn beyond it.
+        self._sharer.limit = limit
         return rounds, limit is None
 
     def batch_index(self, round_index: int) -> int:
@@ -124,15 +130,16 @@ class ShardedByIndex(ShardedLoader):
         # It never falls, because persistent workers keep their number.
         ahead = max(self._most_read_ahead, self._workers_read_ahead + (self.settings.prefetch_batches or 0))
         self._most_read_ahead = ahead
+        sharer.draws_at_once = can_draw_at_once(sharer.source)
         if self._has_stock_samplers:
-            sharer.stride = max(16, 512 // self.ranks.data_parallel_size) + ahead
+            sharer.stride = max(64 if sharer.draws_at_once else 16, 512 // self.ranks.data_parallel_size) + ahead
             sharer.lead = 2 * sharer.stride
         else:  # A user's sampler may follow the training, so it is asked no sooner than it must be.
             sharer.stride, sharer.lead = 1, ahead and ahead + _ROUNDS_IN_HAND
         samplers = loaders.samplers_of(loader)
         if list(map(id, samplers)) != list(map(id, self._samplers)):
             self._samplers, sharer.mirror = samplers, None
-            if needs_mirror(loader):
+            if may_depend_on_rank(loader) or not sharer.draws_at_once:
                 sharer.mirror = SamplerMirror(loader, self.parts.sampling_states, self.settings.name, self.ranks)
 
     def _agree_on_round(self, index: int, batch: Any) -> tuple[Any, int]:
@@ -208,9 +215,10 @@ class PerRankLoader(_OnSeveralRanks):
         is_sure = self._has_stock_samplers and loaders.allows_variants(self.loader)
         is_sure = is_sure and own == loaders.length_of(loaders.index_sampler(self.loader))
         mine = (self._own_length, is_sure, self._is_indexed, self._drops_uneven)
-        lengths, sure, indexed, drops = zip(*self.ranks.gather_data_parallel(mine, "measuring a loader"), strict=True)
+        lengths, sure, indexed, drops = zip(*self._of_ranks(mine), strict=True)
         self._is_indexed, self._drops_uneven = all(indexed), any(drops)
         self._lengths = lengths if self._is_indexed and None not in lengths else None
+        self._sorted_lengths = sorted(self._lengths or ())
         # The length of a stream, or of a user's sampler, is only a claim. Such ranks ask each other every round.
         self._trusts_lengths = all(sure) and self._trusts_lengths
         return None if None in lengths else (min if self._drops_uneven else max)(lengths)
@@ -229,7 +237,7 @@ class PerRankLoader(_OnSeveralRanks):
             batch = NO_BATCH
         is_as_planned = self._batcher is None or self._batcher.batch_size == self._planned_batch_size
         if self._lengths and self._trusts_lengths and is_as_planned:
-            served = sum(length > index for length in self._lengths)
+            served = len(self._lengths) - bisect_right(self._sorted_lengths, index)
             if batch is NO_BATCH and index < self._lengths[self.ranks.data_parallel_rank]:
                 raise self._ended_early_error()
         else:

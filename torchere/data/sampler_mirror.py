@@ -1,9 +1,11 @@
 """Walking a user's sampler on the other ranks too, though only rank 0's indices are used.
 
-That keeps the sampler's own state, such as a count of its passes, alike on all ranks. And it shows a sampler that
-already gives each rank its share: from rank 0's random state, any other sampler draws rank 0's indices.
+That keeps the sampler's own state, such as a count of its passes, alike on all ranks. Ranks that draw the same indices
+need not be sent any. And it shows a sampler that already gives each rank its share: from rank 0's random state, any
+other sampler draws rank 0's indices.
 """
 
+import copy
 import math
 import pickle
 from collections.abc import Callable, Iterator
@@ -15,14 +17,14 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 from torchere.data.combinations import IndexedCombination, loaders_in
 from torchere.data.loaders import length_of, samplers_of
 from torchere.data.random_states import RandomStates, States
-from torchere.data.sampler_sharding import Ranks
+from torchere.data.ranks import Ranks
 from torchere.errors import warn
 
 _MOST_COMPARED = 8192  # Indices of each rank.
 _NO_CHANCE = 8  # Random draws that should share so many indices share none once in 3,000 times.
 
 
-def needs_mirror(loader: DataLoader[Any]) -> bool:
+def may_depend_on_rank(loader: DataLoader[Any]) -> bool:
     """torch's plainest samplers have no state, and cannot depend on the rank."""
     samplers = (sampler for each in loaders_in(loader) for sampler in samplers_of(each))
     return any(type(sampler) not in (BatchSampler, RandomSampler, SequentialSampler) for sampler in samplers)
@@ -34,7 +36,8 @@ class SamplerMirror:
     def __init__(self, loader: DataLoader[Any], random: RandomStates, name: str, ranks: Ranks) -> None:
         self._random, self._name, self._ranks = random, name, ranks
         self._is_combined = isinstance(loader, IndexedCombination)
-        self._comparisons = dict(enumerate(_Comparison(each, ranks.data_parallel_size) for each in loaders_in(loader)))
+        compared = loaders_in(loader) if may_depend_on_rank(loader) else []
+        self._comparisons = dict(enumerate(_Comparison(each, ranks.data_parallel_size) for each in compared))
         self._moments: list[States] = []
         """Rank 0's random state each time that the pass was begun, and when its first batch was drawn."""
         self._begin: Callable[[], Iterator[Any]] | None = None
@@ -49,24 +52,32 @@ class SamplerMirror:
         if self._begin:
             self._moments.append(self._random.now())
 
-    def follow(self, of_first_rank: list[Any], asked_for: int) -> None:
-        """Draw as many batches as rank 0 has just asked for."""
+    def draw(self, count: int) -> list[Any]:
+        """As many batches as rank 0 has just asked for. That rank has its own already, and gets none."""
         begin, self._begin = self._begin, None
         moments, self._moments = self._ranks.broadcast(self._moments) if begin else [], []
         if self._ranks.data_parallel_rank == 0:
-            mine = self._keys(iter(of_first_rank))
-        elif begin:
-            for states in moments[:-1]:
-                with self._random.borrowed(states):
-                    self._own = begin()
-            with self._random.borrowed(moments[-1]):
-                mine = self._keys(islice(self._own, asked_for))
-        else:
-            mine = self._keys(islice(self._own, asked_for))
-        if self._comparisons:
-            self._compare(self._keys(iter(of_first_rank)), mine, has_ended=len(of_first_rank) < asked_for)
+            return []
+        if not begin:
+            return self._next(count)
+        for states in moments[:-1]:
+            with self._random.borrowed(states):
+                self._own = begin()
+        with self._random.borrowed(moments[-1]):
+            return self._next(count)
 
-    def _keys(self, batches: Iterator[Any]) -> dict[int, list[list[Any]]]:
+    def _next(self, count: int) -> list[Any]:
+        return [copy.copy(indices) for indices in islice(self._own, count)]
+
+    def compare(self, of_first_rank: list[Any], mine: list[Any], has_ended: bool) -> None:
+        if self._comparisons:
+            self._compare(self._keys(of_first_rank), self._keys(mine), has_ended)
+
+    def sit_out_pass(self) -> None:
+        """The ranks have drawn this pass in another way, and all alike."""
+        self._begin, self._moments, self._comparisons = None, [], {}
+
+    def _keys(self, batches: list[Any]) -> dict[int, list[list[Any]]]:
         """For each loader that is still compared, the indices of each batch."""
         keys: dict[int, list[list[Any]]] = {part: [] for part in self._comparisons}
         for indices in batches:

@@ -5,31 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-T = TypeVar("T")
+from torchere.data.epoch_order import EpochOrder
+from torchere.data.ranks import Ranks, are_alike
+from torchere.data.round_layout import RoundLayout
 
 Detour = Callable[[Callable[[], Iterator[Any]]], Iterator[Any]]
 """Given the function that begins a pass over the sampler, it returns the batches to hand out instead."""
-
-
-class Ranks(Protocol):
-    """What loaders need from a training type."""
-
-    @property
-    def data_parallel_rank(self) -> int: ...
-
-    @property
-    def data_parallel_size(self) -> int: ...
-
-    @property
-    def is_global_zero(self) -> bool: ...
-
-    def sum_data_parallel(self, numbers: Sequence[float]) -> Sequence[float]: ...
-
-    def gather_data_parallel(self, obj: T, purpose: str = ...) -> list[T]: ...
-
-    def broadcast(self, obj: T, src: int = 0) -> T: ...
 
 
 class RecordingSampler:
@@ -42,6 +25,8 @@ class RecordingSampler:
         self.source = sampler
         self.offset = 0
         """How many of the sampler's batches to leave out at its start."""
+        self.limit: int | None = None
+        """At which of its batches to end. A sampler may go on where the last epoch left it, so no more are drawn."""
         self.handed_out: deque[Any] = deque()
         self._through: Detour | None = None
 
@@ -61,7 +46,7 @@ class RecordingSampler:
             self._through = None
 
     def _draw(self) -> Iterator[Any]:
-        return islice(self.source, self.offset, None)
+        return islice(self.source, self.offset, self.limit)
 
     def _record(self) -> Iterator[Any]:
         for indices in self._batches:
@@ -87,65 +72,103 @@ class Mirror(Protocol):
 
     def before_drawing(self) -> None: ...
 
-    def follow(self, of_first_rank: list[Any], asked_for: int) -> None: ...
+    def draw(self, count: int) -> list[Any]: ...
+
+    def compare(self, of_first_rank: list[Any], mine: list[Any], has_ended: bool) -> None: ...
+
+    def sit_out_pass(self) -> None: ...
 
 
 class ShardedBatchSampler(RecordingSampler):
-    """Yields only this rank's batches.
+    """Yields only this rank's batches. Rank 0's sampler decides them, whatever it draws its order from.
 
-    Rank 0 walks the sampler and tells the others, so they agree whatever it draws its order from. It draws ``lead``
-    rounds at first, and then ``stride`` more every ``stride`` rounds. So an endless sampler works, and the ranks meet
-    at fixed rounds and not whenever their workers happen to ask for more.
+    They are found in the cheapest way that is seen to give rank 0's:
 
-    A ``lead`` of 0 is for loaders that read nothing ahead. Each round is then drawn when its batch is asked for.
+    1. With ``draws_at_once``, every rank draws the whole order, and cuts out its own batches.
+    2. With a ``mirror``, every rank walks its sampler, and the ranks compare checksums.
+    3. Rank 0 walks its sampler, and sends all the batches.
+
+    ``lead`` rounds are drawn at first, and then ``stride`` more every ``stride`` rounds. So an endless sampler works,
+    and the ranks meet at fixed rounds and not whenever their workers happen to ask for more. A ``lead`` of 0 is for
+    loaders that read nothing ahead. Each round is then drawn when its batch is asked for.
     """
 
-    def __init__(self, sampler: Iterable[Any], ranks: Ranks, stride: int = 1) -> None:
+    def __init__(
+        self, sampler: Iterable[Any], ranks: Ranks, stride: int = 1, layout: RoundLayout | None = None
+    ) -> None:
         super().__init__(sampler)
-        self._ranks = ranks
+        self._ranks, self._layout = ranks, layout or RoundLayout(ranks.data_parallel_size)
         self.stride, self.lead = stride, 2 * stride
-        self.limit: int | None = None
+        self.draws_at_once = False
         self.mirror: Mirror | None = None
+        self._order: EpochOrder | None = None
         self._own_batches: deque[Any] = deque()
-        self._shared_count = 0
-        self._finished = False
+        self._shared_count = self._shared_rounds = 0
+        self._finished = self._ranks_differ = False
 
     def ranks_served(self, round_index: int) -> int:
         """How many ranks get a batch in this round. Every rank asks once a round, in order."""
         if self.lead and round_index and round_index % self.stride == 0:
             self._share_out(self.stride)
-        rank_count = self._ranks.data_parallel_size
-        return max(0, min(rank_count, self._shared_count - round_index * rank_count))
-
-    def _begin(self) -> Iterator[Any]:
-        return islice(self.source, self.offset, self.limit)
+        left = self._shared_count - self._layout.batches_in(round_index)
+        return max(0, min(self._layout.width(round_index), left))
 
     def _draw(self) -> Iterator[Any]:
         if self.mirror:
-            self.mirror.before_beginning(self._begin)
-        self._remaining = self._begin() if self._ranks.data_parallel_rank == 0 else iter(())
+            self.mirror.before_beginning(super()._draw)
+        self._remaining = super()._draw() if self._ranks.data_parallel_rank == 0 else iter(())
         return self._own_share()
 
     def _own_share(self) -> Iterator[Any]:
         self._own_batches.clear()
-        self._shared_count, self._finished = 0, False
+        self._shared_count = self._shared_rounds = 0
+        self._finished = self._ranks_differ = False
+        self._order = None
+        if self.draws_at_once:
+            self._try_drawing_at_once()
         self._share_out(self.lead or 1)
         while self._own_batches:
             yield self._own_batches.popleft()
             if not self.lead:
                 self._share_out(1)
 
+    def _try_drawing_at_once(self) -> None:
+        order = EpochOrder(self.source, self.offset, self.limit, self._ranks)  # type: ignore[arg-type]
+        if order.draw():
+            self._order = order
+            if self.mirror:
+                self.mirror.sit_out_pass()
+
     def _share_out(self, rounds: int) -> None:
         if self._finished:
             return
-        rank, rank_count = self._ranks.data_parallel_rank, self._ranks.data_parallel_size
-        if self.mirror:
-            self.mirror.before_drawing()
-        # Copied, because a sampler may fill the same list again for each batch.
-        drawn = [copy.copy(indices) for indices in islice(self._remaining, rounds * rank_count)]
-        batches = self._ranks.broadcast(drawn)
-        if self.mirror:
-            self.mirror.follow(batches, rounds * rank_count)
-        self._own_batches.extend(batches[rank::rank_count])
+        layout, rank, first_round = self._layout, self._ranks.data_parallel_rank, self._shared_rounds
+        count = layout.batches_in(first_round + rounds) - self._shared_count
+        batches: Sequence[Any] = self._order.take(count) if self._order else self._walk(count)
+        start = 0
+        for width in map(layout.width, range(first_round, first_round + rounds)):
+            # A rank that the layout leaves idle loads the round's first batch, and drops it. So a rank's nth batch
+            # is always that of round n, which reading ahead and resuming count on.
+            if (own := start + (rank if rank < width else 0)) < len(batches):
+                self._own_batches.append(batches[own])
+            start += width
+        self._shared_rounds += rounds
         self._shared_count += len(batches)
-        self._finished = len(batches) < rounds * rank_count
+        if len(batches) < count:
+            self._finished, self._order = True, None
+
+    def _walk(self, count: int) -> list[Any]:
+        """The next batches of rank 0's sampler."""
+        mirror, ranks = self.mirror, self._ranks
+        if mirror:
+            mirror.before_drawing()
+        # Copied, because a sampler may fill the same list again for each batch.
+        mine = [copy.copy(indices) for indices in islice(self._remaining, count)]
+        if not mirror:
+            return ranks.broadcast(mine)
+        mine += mirror.draw(count)
+        plain = [indices.tolist() if hasattr(indices, "tolist") else indices for indices in mine]
+        self._ranks_differ = self._ranks_differ or not are_alike(plain, ranks)
+        batches = ranks.broadcast(mine) if self._ranks_differ else mine
+        mirror.compare(batches, mine, has_ended=len(batches) < count)
+        return batches

@@ -11,7 +11,7 @@ import torch
 from torchere.batches.nesting import map_tensors, move_to_device
 from torchere.data.batch_checksum import sampled_checksum
 from torchere.data.loader_parts import LoaderParts
-from torchere.data.sampler_sharding import Ranks
+from torchere.data.ranks import Ranks
 from torchere.errors import warn
 
 _used: WeakValueDictionary[int, Any] = WeakValueDictionary()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 if TYPE_CHECKING:
-    from torchere.data.sampler_sharding import Ranks
+    from torchere.data.ranks import Ranks
 
 
 class Logger(ABC):

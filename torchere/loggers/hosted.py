@@ -16,7 +16,7 @@ from torchere.loggers.built_in import BuiltInLogger
 from torchere.loggers.dummy import DummyExperiment
 
 if TYPE_CHECKING:
-    from torchere.data.sampler_sharding import Ranks
+    from torchere.data.ranks import Ranks
     from torchere.plugins.io.base import CheckpointIO
 
 

@@ -20,7 +20,7 @@ from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 
 if TYPE_CHECKING:
-    from torchere.data.sampler_sharding import Ranks
+    from torchere.data.ranks import Ranks
 
 _WRITER_OPTIONS: dict[str, Callable[..., Any]] = {
     "comment": partial(check.text, optional=True),

@@ -16,7 +16,7 @@ from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 
 if TYPE_CHECKING:
-    from torchere.data.sampler_sharding import Ranks
+    from torchere.data.ranks import Ranks
 
 
 def _checked_version(owner: object, version: Any) -> Any:

@@ -50,7 +50,10 @@ class UnevenRound:
         self._trainer = trainer
         self._own_batch = own_batch
         self.is_idle = own_batch is NO_BATCH
-        self._source = trainer.strategy.gather_objects(self.is_idle, "an uneven round").index(False)
+        strategy = trainer.strategy
+        # Rank 0 nearly always has a batch, and a sum, unlike a gather, is as small on any number of ranks.
+        (first_is_idle,) = strategy.agree([self.is_idle and strategy.global_rank == 0])
+        self._source = strategy.gather_objects(self.is_idle, "an uneven round").index(False) if first_is_idle else 0
 
     @cached_property
     def batch(self) -> Any:
