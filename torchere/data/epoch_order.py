@@ -56,6 +56,7 @@ class EpochOrder:
         self._next = offset * self._size
         self._allowed = None if limit is None else max(0, limit - offset)
         self._order: Any = ()
+        self._has_ended = False
 
     def draw(self) -> bool:
         """Whether all ranks have drawn the same order. If not, the random state is as it was before."""
@@ -80,8 +81,10 @@ class EpochOrder:
             self._allowed -= count
         start, length = self._next, len(self._order)
         self._next += count * self._size
-        if self._next > length and not self._ranks.data_parallel_rank:
-            _draw_after_pass(self._batcher.sampler)
+        if self._next > length and not self._has_ended:
+            self._has_ended = True
+            if self._ranks.data_parallel_rank == 0:
+                _draw_after_pass(self._batcher.sampler)
         end = length - self._size + 1 if self._drops_last else length
         return Batches(self._order, range(start, min(self._next, end), self._size), self._size)
 
