@@ -129,7 +129,7 @@ def test_ranks_get_the_batches_of_one_process_and_are_sent_no_indices(world, nam
         pl.seed_everything(0, verbose=False)
         assert batches_of_all_ranks(given, strategy := Counting()) == expected
         sent.append(strategy.sent - len(pickle.dumps(expected)))  # Less the test's own gathering.
-    assert (sent[1] < sent[0] + 5000) == (name not in ("drawing as it goes", "subset of a tensor"))
+    assert (sent[1] < sent[0] + 5000) == (name != "drawing as it goes")
 
 
 @on_ranks(2)

@@ -29,7 +29,7 @@ def can_draw_at_once(batcher: Any) -> bool:
         return is_permutation and _shuffles_as_known(RandomSampler.__iter__)
     if type(sampler) is WeightedRandomSampler:
         return isinstance(sampler.weights, torch.Tensor) and sampler.weights.is_cpu
-    return True
+    return not isinstance(getattr(sampler, "indices", None), torch.Tensor)  # Each index would be a tensor of its own.
 
 
 class Batches(Sequence[list[Any]]):

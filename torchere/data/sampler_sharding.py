@@ -167,8 +167,16 @@ class ShardedBatchSampler(RecordingSampler):
         if not mirror:
             return ranks.broadcast(mine)
         mine += mirror.draw(count)
-        plain = [indices.tolist() if hasattr(indices, "tolist") else indices for indices in mine]
-        self._ranks_differ = self._ranks_differ or not are_alike(plain, ranks)
+        self._ranks_differ = self._ranks_differ or not are_alike(list(map(_without_tensors, mine)), ranks)
         batches = ranks.broadcast(mine) if self._ranks_differ else mine
         mirror.compare(batches, mine, has_ended=len(batches) < count)
         return batches
+
+
+def _without_tensors(indices: Any) -> Any:
+    """Equal tensors are pickled differently, and a view with all of the tensor that it belongs to."""
+    if hasattr(indices, "tolist"):
+        return indices.tolist()
+    if type(indices) in (list, tuple) and indices and type(indices[0]) is not int:
+        return list(map(_without_tensors, indices))
+    return indices
