@@ -1,7 +1,8 @@
 """A user's loader as one rank sees it.
 
 It yields rounds, which all ranks go through together: in each, every rank gets one batch. A round is uneven if some
-ranks get none, as at the end of an epoch. Ranks here are always data-parallel ones.
+ranks get none, as at the end of an epoch, or of an update whose ``batches_per_update`` the ranks do not divide. Ranks
+here are always data-parallel ones.
 """
 
 import math
@@ -23,6 +24,7 @@ from torchere.data.loader_parts import LoaderParts
 from torchere.data.loader_traits import traits_of
 from torchere.data.persistent_workers import StaleCopyWarning
 from torchere.data.ranks import Ranks
+from torchere.data.round_layout import RoundLayout
 from torchere.data.sampler_sharding import RecordingSampler
 from torchere.data.transfer import Transfer
 from torchere.data.variants import Unshuffled
@@ -41,7 +43,10 @@ class LoaderSettings:
     name: str
     """What errors call the loader."""
     limit: Callable[[], float]
-    """Asked before each pass: a number of rounds, or a fraction of them. In sharded evaluation it counts batches."""
+    """Asked before each pass: a number of rounds, or a fraction of them.
+
+    In sharded evaluation, and with ``batches_per_update``, it counts the loader's batches.
+    """
     training: bool
     may_shard: bool
     """Whether the loader's batches may be shared out among the ranks, and not read whole by each."""
@@ -56,6 +61,11 @@ class LoaderSettings:
     is_first: bool = True
     """False for a loader that replaces one of its stage. What is slow, or said once, is left out for it."""
     epoch_watch: EpochWatch | None = None
+    batches_per_update: int | None = None
+    """That of the fit which the loader belongs to. If set, the batches that count do not depend on the ranks."""
+
+    def layout(self, rank_count: int) -> RoundLayout:
+        return RoundLayout(rank_count, self.batches_per_update if self.training else None)
 
 
 class DistributedLoader:
@@ -66,12 +76,15 @@ class DistributedLoader:
     """The number of rounds in this epoch, where that is known beforehand. A stream may end sooner."""
     full_length: int | None
     """The same, without the batches that a resume with another layout leaves out."""
+    _taken: int | None
+    """What the limit leaves of the loader's length, in the limit's own unit."""
 
     def __init__(self, loader: Any, settings: LoaderSettings, ranks: Ranks) -> None:
         self.loader = loader
         self.parts = LoaderParts(loader, settings.trainer, settings.owners)
         self.settings = settings
         self.ranks = ranks
+        self.layout = settings.layout(ranks.data_parallel_size)
         self.indices: Any = None
         """The dataset indices of the latest batch, if a sampler gave them."""
         self._of_latest: Any = None
@@ -119,7 +132,8 @@ class DistributedLoader:
         self._iterator.follow_loader()
         self.fetcher.traits = traits_of(self.loader)
         self._iterator.is_read_ahead = self.fetcher.copies_ahead or bool(self.settings.prefetch_batches)
-        self._drops_uneven = loaders.drops_last(self.loader)
+        keeps_all = self.is_sharded and self.settings.batches_per_update is not None
+        self._drops_uneven = loaders.drops_last(self.loader) and not keeps_all
         self._is_indexed = loaders.is_indexed(self.loader)
         self._has_stock_samplers = self._is_indexed and all(map(loaders.has_stock_samplers, loaders_in(self.loader)))
         self._set_length(self._measure())
@@ -138,12 +152,16 @@ class DistributedLoader:
     def _rounds_in(self, available: int | None) -> tuple[int | None, bool]:
         """The rounds of a pass over so many batches, and whether the limit leaves them all in."""
         rounds = self._limited(available)
+        if self.settings.batches_per_update and self._iterator.sampler is not None:
+            # As on several ranks, workers that read ahead must not move the sampler beyond the limit.
+            self._iterator.sampler.limit = None if rounds == available else rounds
         return rounds, rounds == available
 
     def _limited(self, available: int | None) -> int | None:
         if available == 0:
             raise empty_error(self.loader, self.settings.name)
-        return apply_limit(available, self.settings.limit(), self.settings.name)
+        self._taken = apply_limit(available, self.settings.limit(), self.settings.name)
+        return self._taken
 
     def _follow_growth(self) -> None:
         """Before the last planned round. A smaller batch size, or the sampler itself, may have lengthened the pass."""
@@ -162,6 +180,16 @@ class DistributedLoader:
     def batch_index(self, round_index: int) -> int:
         """Where this rank's batch of that round stands in the user's loader."""
         return round_index
+
+    @property
+    def updates_per_epoch(self) -> int | None:
+        """With ``batches_per_update``, those of a whole epoch."""
+        return self.full_length and math.ceil(self.full_length / self.layout.rounds_per_update)
+
+    def updates_after(self, rounds: int) -> int:
+        """With ``batches_per_update``, how many of this epoch's are done, also those that a resume has left out."""
+        left_out = RoundLayout(self.layout.batches_per_update or 1).rounds_for(self._left_out)
+        return left_out + math.ceil(rounds / self.layout.rounds_per_update)
 
     # A pass
 
@@ -244,7 +272,9 @@ class DistributedLoader:
         return position | (self._iterator.position(self._of_latest) if is_exact else {})
 
     def _layout(self) -> dict[str, Any]:
-        return {"world_size": self.ranks.data_parallel_size, "batch_size": getattr(self.loader, "batch_size", None)}
+        layout = {"world_size": self.ranks.data_parallel_size, "batch_size": getattr(self.loader, "batch_size", None)}
+        per_update = self.layout.batches_per_update
+        return layout | ({"batches_per_update": per_update} if per_update else {})
 
     def seek(
         self, position: dict[str, Any], on_arrival: Callable[[bool], None], on_progress: Callable[[int, bool], None]
@@ -252,16 +282,16 @@ class DistributedLoader:
         """Make the next epoch start at ``position``. Returns the index of its first round.
 
         ``on_progress`` is told of each round that is passed over on the way, and whether its batch had to be loaded.
-        With another world size or batch size, the rest of the data makes a shorter epoch of its own.
+        With another world size, batch size or update size, the rest of the data makes a shorter epoch of its own.
         """
-        rounds: int = position["rounds"]
-        offset, details = position["offset"], position
-        if any(position.get(key, value) != value for key, value in self._layout().items()):
-            batches, details = offset + rounds * position["world_size"], {}
-            if position["batch_size"] and (batch_size := self._layout()["batch_size"]):
-                batches = batches * position["batch_size"] // batch_size
-            rounds, offset = (0, batches) if self.follows_any_layout else (batches // self.ranks.data_parallel_size, 0)
         self.refresh()
+        rounds: int = position["rounds"]
+        offset, details, present = position["offset"], position, self._layout()
+        saved = present | {"batches_per_update": None} | position
+        if saved["batches_per_update"] != self.layout.batches_per_update or any(
+            saved[k] != present[k] for k in present
+        ):
+            (rounds, offset), details = self._in_present_layout(saved), {}
         self.leave_out(offset)
         self._grown_to = details.get("grown_to", 0)
         self._keep_growth()
@@ -271,6 +301,27 @@ class DistributedLoader:
                 details, rounds, self._on_round_skipped, on_progress, self._all_agree, on_arrival
             )
         return rounds
+
+    def _in_present_layout(self, saved: dict[str, Any]) -> tuple[int, int]:
+        """For a position that was saved in another layout: the rounds to pass over, and the batches to leave out."""
+        layout, saved_layout = self.layout, RoundLayout(saved["world_size"], saved["batches_per_update"])
+        batches = saved["offset"] + saved_layout.batches_in(saved["rounds"])
+        if saved["batch_size"] and (batch_size := self._layout()["batch_size"]):
+            batches = batches * saved["batch_size"] // batch_size
+        if layout.batches_per_update and self._taken is not None:
+            batches = min(batches, self._taken)  # The epoch's last round may not have been full.
+        if self._can_leave_out:
+            return 0, batches
+        if not layout.batches_per_update:
+            return batches // layout.rank_count, 0
+        is_same_update_size = saved_layout.batches_per_update == layout.batches_per_update
+        if not is_same_update_size and batches % layout.batches_per_update and batches != self._taken:
+            raise ConfigurationError(
+                f"The checkpoint was saved after {batches} batches of an epoch, where no update of batches_per_update="
+                f"{layout.batches_per_update} ends, and the {self.settings.name} cannot start there. Resume with the "
+                "settings that it was saved with, and change them from a checkpoint at the end of an epoch."
+            )
+        return layout.rounds_for(batches), 0
 
     def _all_agree(self, is_true_here: bool) -> bool:
         if self.ranks.data_parallel_size == 1:
@@ -298,7 +349,9 @@ class DistributedLoader:
 
     def _shorten_by_left_out(self) -> None:
         self.length, batches = self.full_length, self._left_out
-        if self.full_length is not None and batches:
+        if self.layout.batches_per_update and self._taken is not None:
+            self.length = self.layout.rounds_for(max(0, self._taken - batches))
+        elif self.full_length is not None and batches:
             rank_count = self.ranks.data_parallel_size
             total = min(self.full_length * rank_count, self._available or math.inf)
             round_off = math.floor if self._drops_uneven else math.ceil
@@ -311,6 +364,10 @@ class DistributedLoader:
     @property
     def follows_any_layout(self) -> bool:
         """Whether a position that another number of ranks saved can be found to the sample."""
+        return self._can_leave_out or self.layout.batches_per_update is not None
+
+    @property
+    def _can_leave_out(self) -> bool:
         return self._iterator.sampler is not None and (self.is_sharded or self.ranks.data_parallel_size == 1)
 
     @property
@@ -337,6 +394,9 @@ def can_be_sharded(loader: Any, settings: LoaderSettings) -> bool:
 def estimate_rounds(loader: Any, settings: LoaderSettings, rank_count: int) -> int | None:
     """The length that a training loader will have, if all ranks' loaders are like this one. It needs no collective."""
     batches = loaders.length_of(loader)
+    if settings.batches_per_update and batches != 0:
+        taken = apply_limit(batches, settings.limit(), settings.name)
+        return taken and settings.layout(rank_count).rounds_for(taken)
     if batches and can_be_sharded(loader, settings):
         batches = batches // rank_count if loaders.drops_last(loader) else math.ceil(batches / rank_count)
     return apply_limit(batches, settings.limit(), settings.name) if batches != 0 else 0

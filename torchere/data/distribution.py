@@ -34,8 +34,23 @@ def distribute(loader: Any, settings: LoaderSettings, ranks: Ranks) -> Distribut
     if ranks.data_parallel_size == 1:
         return DistributedLoader(loader, settings, ranks)
     if not can_be_sharded(loader, settings):
+        if settings.training and settings.batches_per_update:
+            raise _cannot_fix_updates_error(loader, settings)
         return PerRankLoader(loader, settings, ranks)
     return (ShardedByIndex if loaders.allows_variants(loader) else ShardedByBatch)(loader, settings, ranks)
+
+
+def _cannot_fix_updates_error(loader: Any, settings: LoaderSettings) -> ConfigurationError:
+    if not loaders.is_indexed(loader):
+        cause, fix = "is a stream, or no DataLoader", "Pass a DataLoader over an indexed dataset"
+    elif loaders.has_distributed_sampler(loader):
+        cause, fix = "has a DistributedSampler", "Drop the sampler, and pass shuffle=True if it shuffled"
+    else:
+        cause, fix = "is not shared out, by use_distributed_sampler=False", "Give all ranks one loader, and drop that"
+    return ConfigurationError(
+        f"batches_per_update={settings.batches_per_update} needs one order of batches for any number of ranks, but "
+        f"each rank reads a {settings.name} of its own, because that {cause}. {fix}; or use accumulate_grad_batches."
+    )
 
 
 class _OnSeveralRanks(DistributedLoader):
@@ -78,7 +93,7 @@ class ShardedLoader(_OnSeveralRanks):
         rank_count, batches = self.ranks.data_parallel_size, available
         if batches is not None and self._drops_uneven:
             batches -= batches % rank_count
-        if self.settings.training:
+        if self.settings.training and not self.layout.batches_per_update:
             whole = batches and math.ceil(batches / rank_count)
             rounds = self._limited(whole)
             limit = None if rounds is None or rounds == whole else rounds * rank_count
@@ -86,17 +101,17 @@ class ShardedLoader(_OnSeveralRanks):
             taken = self._limited(batches)
             if taken and self._drops_uneven:
                 taken = max(rank_count, taken - taken % rank_count)
-            rounds, limit = taken and math.ceil(taken / rank_count), None if taken == batches else taken
+            rounds, limit = taken and self.layout.rounds_for(taken), None if taken == batches else taken
         self._sharer.limit = limit
         return rounds, limit is None
 
     def batch_index(self, round_index: int) -> int:
-        return round_index * self.ranks.data_parallel_size + self.ranks.data_parallel_rank
+        return self.layout.batches_in(round_index) + self.ranks.data_parallel_rank
 
     def _agree_on_round(self, index: int, batch: Any) -> tuple[Any, int]:
         served = self._sharer.ranks_served(index)
         if self._available is not None:  # An endless sampler may have a length.
-            served = min(served, self._available - self._left_out - index * self.ranks.data_parallel_size)
+            served = min(served, self._available - self._left_out - self.layout.batches_in(index))
         if self.ranks.data_parallel_rank >= served:
             return NO_BATCH, served
         if batch is NO_BATCH:
@@ -121,7 +136,7 @@ class ShardedByIndex(ShardedLoader):
             warn_if_datasets_differ(loader, self.parts, settings.name, ranks)
 
     def _recording_sampler(self) -> RecordingSampler:
-        self._sharer = ShardedBatchSampler(loaders.index_sampler(self.loader), self.ranks)
+        self._sharer = ShardedBatchSampler(loaders.index_sampler(self.loader), self.ranks, layout=self.layout)
         return self._sharer
 
     def _plan(self) -> None:
@@ -187,7 +202,7 @@ class ShardedByBatch(ShardedLoader):
 
     def _recording_sampler(self) -> None:
         name, compares = self.settings.name, self.settings.is_first
-        self._sharer = self._shared = SharedBatches(self.loader, self.parts, name, self.ranks, compares)
+        self._sharer = self._shared = SharedBatches(self.loader, self.parts, name, self.ranks, self.layout, compares)
 
 
 class PerRankLoader(_OnSeveralRanks):

@@ -233,8 +233,9 @@ class LoaderIterator:
         """Pass over the batches that are done. Returns what the last can be checked by."""
         sampler, latest = self.sampler if self._can_skip(seek.position) else None, None
         loads_again = sampler is None and (not self.own_state or seek.position.get("loader") is None)
-        if sampler is not None:
-            sampler.settle_order()
+        # With batches left out and none to pass over, nothing else would draw the order before the random state moves.
+        if self.sampler is not None and (sampler is not None or not (seek.rounds or self.has_workers)):
+            self.sampler.settle_order()
         for index in range(seek.rounds):
             latest = self._read_again(batches, index) if loads_again else None if sampler is None else sampler.skip()
             seek.on_indices_drawn(index)

@@ -17,7 +17,7 @@ class LossWeights:
     def __init__(self, strategy: TrainingTypePlugin, equal: bool) -> None:
         self._strategy = strategy
         self._ranks = strategy.data_parallel_size
-        self._batches = 1
+        self._batches: float = 1
         self.equal = equal
         self.kept_reference = 0.0
         """The reference that ranks keep from earlier updates, so that they need not agree on one each time."""
@@ -29,8 +29,8 @@ class LossWeights:
         self.total = 0.0
         """The sum over all data-parallel ranks, once the last batch is in."""
 
-    def begin(self, batches: int = 1) -> None:
-        """``batches`` is how many each rank accumulates in a full update. This one may end sooner."""
+    def begin(self, batches: float = 1) -> None:
+        """``batches`` is how many a rank accumulates in a full update, on average. This one may end sooner."""
         self._batches, self.own = batches, 0.0
         self.reference = 1.0 if self.equal else self.kept_reference if self._ranks > 1 else 0.0
         self._seeks_reference = not self.reference
@@ -42,11 +42,15 @@ class LossWeights:
         """
         weight, previous = float(weight > 0) if self.equal else weight, self.reference
         if self._seeks_reference:
-            mean = weight if self._ranks == 1 else self._strategy.sum_data_parallel([weight])[0] / self._ranks
+            mean = weight if self._ranks == 1 else self._mean_over_ranks(weight)
             self.reference = mean if mean > previous else previous
         self.own += weight
         share = weight / (self.reference * self._batches) if weight else 0.0
         return share, previous / self.reference if previous else 1.0
+
+    def _mean_over_ranks(self, weight: float) -> float:
+        """Over those that get a batch, where an update has fewer batches than there are ranks."""
+        return self._strategy.sum_data_parallel([weight])[0] / (self._ranks * min(self._batches, 1))
 
     def settle(self, total: float) -> float:
         """Take the weight of the whole update. Returns the factor that turns the gradients into the weighted mean."""

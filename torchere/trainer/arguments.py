@@ -61,6 +61,14 @@ def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     return argument_checks.choice(None, name, value, allowed)
 
 
+def check_one_way_to_accumulate(batches_per_update: int | None, accumulate_grad_batches: int) -> None:
+    if batches_per_update is not None and accumulate_grad_batches != 1:
+        raise ConfigurationError(
+            f"batches_per_update={batches_per_update} and accumulate_grad_batches={accumulate_grad_batches} both set "
+            "the size of an update: the first for all ranks together, the second for each. Drop one of the two."
+        )
+
+
 def check_barebones(given: dict[str, Any]) -> None:
     costly = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary", "log_every_n_steps")
     for name in filter(given.get, (*costly, "num_sanity_val_steps", "fast_dev_run", "detect_anomaly", "profiler")):
@@ -166,6 +174,8 @@ def _check_fit(trainer: Trainer, call: Call) -> None:
         call.sources.unused.add(VALIDATE)
         if trainer.limit_val_batches and trainer.is_global_zero:
             warn("There is a validation loader but no validation_step, so validation is skipped.")
+    if trainer.batches_per_update is not None:
+        _check_batches_per_update(trainer)
     if call.module.automatic_optimization:
         return
     if not trainer.strategy.supports_manual_optimization:
@@ -177,6 +187,19 @@ def _check_fit(trainer: Trainer, call: Call) -> None:
         raise ConfigurationError(
             "With automatic_optimization = False, the Trainer can neither clip nor accumulate gradients. Leave out "
             "gradient_clip_val and accumulate_grad_batches; call self.clip_gradients(), and step when you choose."
+        )
+
+
+def _check_batches_per_update(trainer: Trainer) -> None:
+    """Either setting may have been assigned since the Trainer was built."""
+    from torchere.callbacks import GradientAccumulationScheduler
+
+    trainer.batches_per_update = count("batches_per_update", trainer.batches_per_update, 1)
+    check_one_way_to_accumulate(trainer.batches_per_update, trainer.accumulate_grad_batches)
+    for scheduler in of_kind(trainer.callbacks, GradientAccumulationScheduler):
+        raise ConfigurationError(
+            f"{type(scheduler).__name__} sets accumulate_grad_batches, which batches_per_update="
+            f"{trainer.batches_per_update} excludes. Drop one of the two."
         )
 
 

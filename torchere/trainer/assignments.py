@@ -25,6 +25,7 @@ _FIXED_FOR_THE_RUN = {
         ("accelerator", "profiler", "compile_options", "fast_dev_run", "overfit_batches", "barebones"),
         "Pass it to a new Trainer.",
     ),
+    "batches_per_update": "Pass it to a new Trainer.",
     **dict.fromkeys(("progress", "state", "metrics"), "It belongs to the loops."),
 }
 _FIXED_ONCE_BATCHES_FLOW = dict.fromkeys(
@@ -58,7 +59,8 @@ def checked(trainer: Trainer, name: str, value: Any) -> Any:
     if name == "val_check_interval":
         return arguments.validation_interval(value)
     if name == "accumulate_grad_batches":
-        return arguments.count(name, value, 1, default=1)
+        value = arguments.count(name, value, 1, default=1)
+        arguments.check_one_way_to_accumulate(trainer.batches_per_update, value)
     if name == "loss_weighting":
         return arguments.choice(name, value, ("samples", "equal"))
     if name == "gradient_clip_val":

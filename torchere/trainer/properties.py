@@ -41,6 +41,7 @@ class TrainerProperties:
     max_epochs: int | None
     max_steps: int
     accumulate_grad_batches: int
+    batches_per_update: int | None
     num_sanity_val_steps: int
     profiler: Profiler
     quiet: bool
@@ -306,10 +307,17 @@ class TrainerProperties:
         return self._rounds(PREDICT)
 
     @property
+    def rounds_per_update(self) -> int:
+        """``accumulate_grad_batches``, or as many rounds as it takes these ranks to run ``batches_per_update``."""
+        if self.batches_per_update:
+            return math.ceil(self.batches_per_update / self.strategy.data_parallel_size)
+        return self.accumulate_grad_batches
+
+    @property
     def estimated_stepping_batches(self: Trainer) -> float:  # type: ignore[misc]
         """How many updates ``fit`` will make, for a scheduler that needs to know."""
         rounds = self.run.loaders.train.full_length if self.run.loaders[TRAIN] else self._estimate_rounds()
         by_steps = self.max_steps if self.max_steps >= 0 else math.inf
         if rounds is None or self.max_epochs is None or self.max_epochs < 0:
             return by_steps
-        return min(by_steps, math.ceil(rounds / self.accumulate_grad_batches) * self.max_epochs)
+        return min(by_steps, math.ceil(rounds / self.rounds_per_update) * self.max_epochs)

@@ -124,6 +124,7 @@ class Sources:
                     prefetch_batches=_batches_ahead(trainer, loader),
                     prefetch_factor=trainer.dataloader_prefetch_factor,
                     trainer=trainer,
+                    batches_per_update=trainer.batches_per_update if trainer.state.fn == "fit" else None,
                     owners=(self.module, self.datamodule),
                     profiler=None if type(trainer.profiler) is PassThroughProfiler else trainer.profiler,
                 ),

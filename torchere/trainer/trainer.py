@@ -105,6 +105,7 @@ class Trainer(TrainerMethods):
         barebones: bool = False,
         quiet: bool = False,
         model_registry: None = None,
+        batches_per_update: int | None = None,
         **unknown: Any,
     ) -> None:
         refuse_trainer_arguments(unknown, inspect.signature(Trainer).parameters if unknown else ())
@@ -148,6 +149,8 @@ class Trainer(TrainerMethods):
         self.gradient_clip_val = gradient_clip_val
         self.gradient_clip_algorithm = gradient_clip_algorithm
         self.accumulate_grad_batches = count("accumulate_grad_batches", accumulate_grad_batches, 1, default=1)
+        self.batches_per_update = count("batches_per_update", batches_per_update, 1)
+        arguments.check_one_way_to_accumulate(self.batches_per_update, self.accumulate_grad_batches)
         self.loss_weighting: str = arguments.choice("loss_weighting", loss_weighting, ("samples", "equal"))
 
         check_prefetch_batches(prefetch_batches)
@@ -188,7 +191,7 @@ class Trainer(TrainerMethods):
 
     def _shorten_to(self, rounds: int) -> None:
         """A few batches of each stage, with no logs and no checkpoints."""
-        self.limit_train_batches = self.max_steps = rounds
+        self.max_steps, self.limit_train_batches = rounds, rounds * (self.batches_per_update or 1)
         batches = rounds * self.strategy.data_parallel_size
         self.limit_val_batches = self.limit_test_batches = self.limit_predict_batches = batches
         self.max_epochs, self.num_sanity_val_steps, self.loggers = 1, 0, []

@@ -38,6 +38,10 @@ class AutomaticOptimization(Optimization):
         self._keeps_loss = self._has_own_step or trainer.progress_bar_callback is not None
         self._index = 0
         self._accumulate = 1
+        """The rounds of this update."""
+        batches = self.guard.batches_per_update = trainer.batches_per_update
+        self._fixed_rounds = batches and trainer.rounds_per_update
+        self._fixed_batches_per_rank = batches and batches / self.strategy.data_parallel_size
         self._stepped: bool | Tensor = False
         # Only where a closure may run them again: this update's batches, and the sum of weight * loss over them.
         self._batches: list[tuple[Any, int, int | None]] = []
@@ -53,7 +57,7 @@ class AutomaticOptimization(Optimization):
         if self.lists.holder.optimizers != self.optimizers:
             self.follow_optimizers()
         if not self.pending:
-            self._accumulate = self.trainer.accumulate_grad_batches
+            self._accumulate = self._fixed_rounds or self.trainer.accumulate_grad_batches
         dummy = uneven.batch if uneven and self._all_must_step else NO_BATCH  # All ranks take part in sending it.
         output = loss = None
         if batch is not NO_BATCH:
@@ -90,7 +94,7 @@ class AutomaticOptimization(Optimization):
                 update.add_whole(loss, weight)
                 return
         if is_first:
-            update.weights.begin(self._accumulate)
+            update.weights.begin(self._fixed_batches_per_rank or self._accumulate)
         ends_update = is_final or self.pending + 1 >= self._accumulate
         votes = self.stopping.requests() if self.has_other_ranks else ()
         update.add(self.optimizer, loss, weight, ends_update, votes)

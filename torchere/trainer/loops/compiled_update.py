@@ -82,7 +82,7 @@ class CompiledOptimization(AutomaticOptimization):
         if self.lists.holder.optimizers != self.optimizers:
             self.follow_optimizers()
         if not self.pending:
-            self._accumulate = self.trainer.accumulate_grad_batches
+            self._accumulate = self._fixed_rounds or self.trainer.accumulate_grad_batches
         obstacles, parameters = self._obstacles, parameters_of(self.optimizer)
         needs_autograd = _CLOSURE if self._needs_closure else obstacles.before_backward(parameters)
         obstacle = needs_autograd or obstacles.after_backward(self.optimizer)

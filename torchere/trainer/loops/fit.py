@@ -17,7 +17,7 @@ from torchere.trainer.loops.data_wait import DataWaitWarning
 from torchere.trainer.loops.evaluate import EvaluationLoop
 from torchere.trainer.loops.optimization import Optimization
 from torchere.trainer.loops.uneven import UnevenRound, explaining_idleness
-from torchere.trainer.loops.validation_schedule import ValidationSchedule
+from torchere.trainer.loops.validation_schedule import ValidationByUpdates, ValidationSchedule
 from torchere.trainer.mistakes import Mistakes
 from torchere.trainer.state import TRAIN, VALIDATE, Phase
 
@@ -38,7 +38,8 @@ class FitLoop:
         self.progress, self.metrics = trainer.progress, trainer.metrics
         self.loaders, self.stopping = evaluation.loaders, optimization.stopping
         self.hooks, self.train_hooks = optimization.hooks, optimization.hooks.of[TRAIN]
-        self.validation = ValidationSchedule(trainer, self.loaders)
+        schedule = ValidationByUpdates if trainer.batches_per_update else ValidationSchedule
+        self.validation = schedule(trainer, self.loaders)
         self._data_wait = DataWaitWarning(is_enabled=False)
         self._mistakes = Mistakes(trainer)
         self._is_first_round = True

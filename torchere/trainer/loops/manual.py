@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from torchere.data.distributed_loader import NO_BATCH
 from torchere.distributed.agreement import agree_and_compare
-from torchere.errors import RankError
+from torchere.errors import ConfigurationError, RankError
 from torchere.optimization.bypasses import BypassWatch
 from torchere.trainer.loops.optimization import Optimization
 from torchere.trainer.loops.uneven import UnevenRound, dummy_step
@@ -31,6 +31,11 @@ class ManualOptimization(Optimization):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
+        if batches := self.trainer.batches_per_update:
+            raise ConfigurationError(
+                f"With automatic_optimization = False the step makes its own updates, so batches_per_update={batches} "
+                "cannot hold. Leave it out, or return the loss and let the Trainer optimise."
+            )
         self._weight = 1.0
         self._is_uneven = False
         self._ban_on_collectives = ExitStack()

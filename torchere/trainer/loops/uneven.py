@@ -12,7 +12,7 @@ import torch
 
 from torchere.batches.nesting import map_movables, move_to_device
 from torchere.data.distributed_loader import NO_BATCH
-from torchere.errors import add_note
+from torchere.errors import RankError, add_note
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.snapshots import Snapshot
 from torchere.trainer.snapshots.module_state import Attributes, Buffers, MetricObjects, attributes_of
@@ -30,6 +30,8 @@ class UnevenGuard:
 
     def __init__(self, strategy: TrainingTypePlugin) -> None:
         self._strategy = strategy
+        self.batches_per_update: int | None = None
+        """That of the fit, which changes what avoids uneven rounds."""
         self.is_active = False
         self.deferred_saves: list[tuple[Any, ...]] = []
         """The arguments of the step's calls of ``save_checkpoint``, which all ranks make once the round is over."""
@@ -39,6 +41,14 @@ class UnevenGuard:
         try:
             with self._strategy.uneven_round():
                 return function(*args)
+        except RankError as error:
+            if self.batches_per_update:
+                add_note(
+                    error,
+                    f"With batches_per_update={self.batches_per_update}, drop_last=True does not even out the ranks. "
+                    "The number of ranks must divide it, and each loader's batches, as limit_*_batches can ensure.",
+                )
+            raise
         finally:
             self.is_active = False
 

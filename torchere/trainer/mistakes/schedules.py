@@ -27,7 +27,7 @@ _LENGTH_ATTRIBUTES = {
 def wrong_interval(config: SchedulerConfig, trainer: Trainer) -> str | None:
     """A schedule as long as the run's updates that steps by epoch, or the other way round."""
     scheduler, name, updates = config.scheduler, type(config.scheduler).__name__, trainer.estimated_stepping_batches
-    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    per_epoch = trainer.num_training_batches / trainer.rounds_per_update
     if updates == math.inf or per_epoch <= 1:
         return None
     epochs, length = max(1, math.ceil(updates / per_epoch)), _length_of(scheduler)
@@ -41,7 +41,7 @@ def wrong_interval(config: SchedulerConfig, trainer: Trainer) -> str | None:
     if length is None:  # A function does not tell how long its schedule is.
         is_in_updates = isinstance(scheduler, lr_scheduler.LambdaLR) and trainer.run.has_sized_a_schedule
     else:  # One that was worked out by hand may leave out the ranks or the accumulation.
-        batches = (updates + epochs) * trainer.accumulate_grad_batches * trainer.world_size
+        batches = (updates + epochs) * trainer.rounds_per_update * trainer.world_size
         is_in_updates = epochs + 1 < length and 0.75 * updates <= length <= batches
     if not (is_in_updates and config.has_default_interval):
         return None
