@@ -358,6 +358,11 @@ class DistributedLoader:
             self.length = max(0, round_off((total - batches) / rank_count))
 
     @property
+    def may_have_nothing_left(self) -> bool:
+        """Whether an epoch without a round is no error, because a resume may have left out all of its batches."""
+        return self.length == 0 or self._left_out > 0
+
+    @property
     def restores_its_workers(self) -> bool:
         return self._iterator.own_state is None or self._iterator.own_state.tracks_workers
 

@@ -180,7 +180,7 @@ class FitLoop:
                 if current is None or not self._round(*current, is_last=progress.rounds + 1 == loader.length):
                     break
                 del current  # Or two batches would be held while the next is loaded.
-        if progress.rounds == 0 and loader.length != 0 and not self.train_hooks.batch_start:
+        if progress.rounds == 0 and not loader.may_have_nothing_left and not self.train_hooks.batch_start:
             raise empty_error(loader.loader, loader.settings.name)
         if self.optimization.pending:
             self.optimization.flush()
