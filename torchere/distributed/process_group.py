@@ -5,7 +5,9 @@ on the CPU, so that agreeing on a number never waits for a GPU.
 """
 
 import atexit
+import errno
 import faulthandler
+import hashlib
 import os
 import socket
 import sys
@@ -18,7 +20,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchere.distributed import collective_log, gloo_interface
+from torchere.distributed import collective_log, gloo_interface, sockets
 from torchere.distributed.agreement import fingerprint, is_unanimous
 from torchere.errors import ConfigurationError, LostContact, RankError
 from torchere.internals.distributed import default_store
@@ -30,11 +32,16 @@ T = TypeVar("T")
 _MAX_NUMBERS = 6
 _NO_TIMEOUT = timedelta(days=20)  # Still fits gloo's 32 bits of milliseconds.
 _SECONDS_TO_LEAVE = 4  # After a failure. With the time to notice it, all ranks are gone within 10 s.
-_LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+_LOST_CONTACT = (
+    *("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited"),
+    *("Connection timed out", "No route to host", "Network is unreachable"),
+)
+_TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
 
 _groups: dict[str, Any] = {}
 _interface: str | None = None
 """The network interface of our gloo groups, unless the user has chosen one. None leaves the choice to gloo."""
+_timeout = timedelta(minutes=30)
 _is_abandoned = False
 _has_failed = False
 
@@ -54,13 +61,14 @@ def join(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> N
 def _start(environment: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
     global _interface
     rank, world_size = environment.global_rank(), environment.world_size()
+    sockets.allow_enough_open_files(world_size)
     store = environment.create_store(timeout)
     _interface = gloo_interface.choose(store, environment.main_address, world_size, timeout)
     with _connecting(backend):
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     atexit.register(_leave_at_exit)
     _open_host_group(timeout)
-    _share_threads()
+    _share_threads(store)
 
 
 def _adopt(environment: ClusterEnvironment, timeout: timedelta) -> None:
@@ -73,6 +81,7 @@ def _adopt(environment: ClusterEnvironment, timeout: timedelta) -> None:
             "num_nodes in every Trainer of a program."
         )
     if _groups.get("default") is not dist.group.WORLD:
+        sockets.allow_enough_open_files(world_size)
         _interface = _interface_of_adopted_group(timeout)
         _open_host_group(timeout)
 
@@ -89,13 +98,27 @@ def _interface_of_adopted_group(timeout: timedelta) -> str | None:
 
 
 def _open_host_group(timeout: timedelta) -> None:
+    global _timeout
+    _timeout = timeout
     _groups.clear()
-    _groups.update(default=dist.group.WORLD, host=_new_group("gloo", timeout))
+    group = _new_group("gloo", timeout)
+    with _connecting("gloo"):  # Every rank talks to rank 0 in `gather_on_rank_zero`.
+        dist.gather_object(None, [None] * dist.get_world_size() if dist.get_rank() == 0 else None, 0, group)
+    _groups.update(default=dist.group.WORLD, host=group)
 
 
 def _new_group(backend: str, timeout: timedelta) -> Any:
-    with _connecting(backend):
-        return dist.new_group(backend=backend, timeout=timeout)
+    """A group in which gloo connects a rank to about 2 log2(W) others, and not to all.
+
+    Those connections are made here, because waiting to connect to a rank that has died lasts the whole timeout.
+    """
+    with _connecting(backend), sockets.connecting_on_first_use():
+        group = dist.new_group(backend=backend, timeout=timeout)
+        if backend == "gloo":
+            dist.barrier(group)  # With the ranks 1, 2, 4, ... places away, which serve rings and broadcasts too.
+        elif "cpu:gloo" in backend:
+            dist.all_reduce(torch.zeros(dist.get_world_size(), device="cpu"), group=group)
+    return group
 
 
 @contextmanager
@@ -105,6 +128,11 @@ def _connecting(backend: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
+            if os.strerror(errno.EMFILE) in str(error):
+                raise RankError(
+                    f"This rank ran out of open files as it connected to the others. Raise the hard limit, "
+                    f"`ulimit -Hn`, for the job. The cause: {error}"
+                ) from error
             if "gloo" not in backend.lower():
                 raise
             kind = LostContact if is_lost_contact(error) else RankError
@@ -120,6 +148,16 @@ def has_joined() -> bool:
     return bool(_groups)
 
 
+def group_timeout() -> timedelta:
+    """That of the Trainer which joined the group. Later Trainers cannot change it."""
+    return _timeout
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether this is what gloo raises when a rank has not come to a collective in time."""
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _TIMED_OUT)
+
+
 def is_lost_contact(error: BaseException) -> bool:
     """Whether this is only what a collective raises once another rank is gone."""
     is_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
@@ -131,6 +169,10 @@ def abandon() -> None:
     """This rank has failed alone. If its program catches that and goes on, it must not be taken for the others' run."""
     global _is_abandoned
     _is_abandoned = True
+
+
+def is_abandoned() -> bool:
+    return _is_abandoned
 
 
 def check_usable() -> None:
@@ -180,11 +222,13 @@ def _leave_at_exit() -> None:
     time.sleep(0.05)  # For the threads of a group that something else keeps alive.
 
 
-def _share_threads() -> None:
+def _share_threads(store: dist.Store) -> None:
     """Ranks that may run on the same cores divide them, unless the user has chosen a number."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    place = (socket.gethostname(), cores)
-    sharers = gather_objects(place, "joining").count(place)
+    place = "torchere/ranks_on_" + hashlib.sha256(repr((socket.gethostname(), cores)).encode()).hexdigest()
+    store.add(place, 1)
+    meet("joining")
+    sharers = store.add(place, 0)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
 
@@ -260,4 +304,5 @@ def patient_group() -> Any:
     """A group without the usual timeout. All ranks must ask for it before any starts its long task."""
     if "patient" not in _groups:
         _groups["patient"] = _new_group("gloo", _NO_TIMEOUT)
+    collective_log.be_patient()
     return _groups["patient"]

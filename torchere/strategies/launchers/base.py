@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torchere.errors import ConfigurationError
 from torchere.plugins.environments import LocalEnvironment
 
 T = TypeVar("T")
@@ -31,6 +32,15 @@ class Launcher(ABC):
 def is_interactive() -> bool:
     """Whether the program is typed into a notebook or a prompt, so that there is no script to run again."""
     return getattr(sys.modules["__main__"], "__file__", "<stdin>") == "<stdin>" or "ipykernel" in sys.modules
+
+
+def refuse_windows() -> None:
+    """Ranks watch their parent with ``os.kill(pid, 0)``, which on Windows would interrupt it."""
+    if sys.platform == "win32":
+        raise ConfigurationError(
+            'torchere cannot start ranks on Windows. Use devices=1 with the default strategy, strategy="dp" for '
+            "several GPUs in one process, or run the program in WSL."
+        )
 
 
 def describe_exit(rank: int, code: int) -> str:

@@ -24,8 +24,10 @@ from torchere.matmul_precision import matmul_settings, set_matmul_settings
 from torchere.plugins.environments import LocalEnvironment
 from torchere.plugins.environments.slurm import can_requeue
 from torchere.seed import host_random_state, set_host_random_state
-from torchere.strategies.launchers import failures, hydra_jobs
-from torchere.strategies.launchers.base import Launcher, is_interactive
+from torchere.strategies.launchers import hydra_jobs
+from torchere.strategies.launchers.base import Launcher, is_interactive, refuse_windows
+from torchere.strategies.launchers.exiting import POLL, exit_now
+from torchere.strategies.launchers.failures import follow_parent
 from torchere.strategies.launchers.reports import first_failure, write_failure
 
 T = TypeVar("T")
@@ -71,6 +73,7 @@ class MultiprocessingLauncher(Launcher):
         return receive(reported)
 
     def _check(self) -> None:
+        refuse_windows()
         if self.method != "fork" and is_interactive():
             raise ConfigurationError(
                 f"Ranks started with {self.method!r} cannot import what a notebook or a prompt defines. "
@@ -110,7 +113,7 @@ def _process_settings() -> dict[str, Any]:
 
 def _run_rank(job: Any, variables: dict[str, str], listener: socket.socket | None, folder: Path) -> None:
     os.environ.update(variables)
-    failures.follow_parent()
+    follow_parent()
     try:
         is_spawned = isinstance(job, Path)
         environment, work, report, settings = pickle.loads(job.read_bytes()) if is_spawned else job
@@ -129,10 +132,10 @@ def _run_rank(job: Any, variables: dict[str, str], listener: socket.socket | Non
                 pickle.dump((report(result), host_random_state()), file)
         process_group.leave()
     except Preempted:
-        failures.exit_now(Preempted.EXIT_CODE)
+        exit_now(Preempted.EXIT_CODE)
     except BaseException as error:
         write_failure(folder, int(variables["RANK"]), error)
-        failures.exit_now()
+        exit_now()
 
 
 @contextmanager
@@ -159,10 +162,10 @@ def _wait(processes: dict[int, Any], folder: Path) -> None:
     running = dict(processes)
     while running:
         # With a timeout, because a killed rank's loader workers keep its sentinel open.
-        wait([process.sentinel for process in running.values()], failures.POLL)
+        wait([process.sentinel for process in running.values()], POLL)
         codes = {rank: process.exitcode for rank, process in running.items() if process.exitcode is not None}
         if set(codes.values()) - {0, Preempted.EXIT_CODE}:
-            time.sleep(failures.POLL)  # Let the cause report too, if this was only a consequence.
+            time.sleep(POLL)  # Let the cause report too, if this was only a consequence.
             raise first_failure(folder, {rank: process.exitcode for rank, process in processes.items()})
         running = {rank: process for rank, process in running.items() if rank not in codes}
     if any(process.exitcode for process in processes.values()):

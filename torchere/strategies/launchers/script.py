@@ -16,8 +16,9 @@ from torchere.distributed import process_group
 from torchere.errors import ConfigurationError, Preempted
 from torchere.plugins.environments import LocalEnvironment
 from torchere.strategies.launchers import hydra_jobs
-from torchere.strategies.launchers.base import Launcher, describe_exit, is_interactive
-from torchere.strategies.launchers.failures import GRACE, POLL, exit_now, follow_parent
+from torchere.strategies.launchers.base import Launcher, describe_exit, is_interactive, refuse_windows
+from torchere.strategies.launchers.exiting import GRACE, POLL, exit_now, started_ranks
+from torchere.strategies.launchers.failures import follow_parent
 
 T = TypeVar("T")
 
@@ -39,6 +40,8 @@ class ScriptLauncher(Launcher):
         receive: Callable[[Any], T],
     ) -> T:
         others = range(1, environment.local_world_size())
+        if others:
+            refuse_windows()
         if others and is_interactive():
             raise ConfigurationError(
                 'strategy="ddp" starts its ranks by running your script again, but this is a notebook or a '
@@ -70,6 +73,11 @@ def end_earlier_job() -> None:
         _of_sweep.pop().wait()
 
 
+def _seconds_to_end() -> float:
+    """After a failure the children end by themselves within seconds, but for a frozen one."""
+    return 2 * GRACE if process_group.is_abandoned() else float("inf")
+
+
 class _Supervisor:
     """Ends the whole job when one child fails, and makes this process's exit code speak for all."""
 
@@ -81,6 +89,7 @@ class _Supervisor:
 
     def start(self) -> None:
         atexit.register(self._at_exit)
+        started_ranks.update(self._children.values())
         threading.Thread(target=self._watch, name="torchere-supervisor", daemon=True).start()
         if self._sweep_job is not None:
             _of_sweep.append(self)
@@ -91,8 +100,10 @@ class _Supervisor:
     def wait(self) -> None:
         """Let the children end. A sweep goes on after a failed job, and the failure sets the exit code at its end."""
         process_group.leave()
-        while self._any_running():
+        deadline = time.monotonic() + _seconds_to_end()
+        while self._any_running() and time.monotonic() < deadline:
             time.sleep(POLL / 4)
+        self._kill_all(None)
 
     def _watch(self) -> None:
         while not (failure := self._failure()):
@@ -111,14 +122,14 @@ class _Supervisor:
         process_group.leave()  # Outside the lock, so that a child's failure still ends this process if it hangs here.
         with self._ending:
             # After an uncaught exception here, the others get just enough time to print theirs.
-            deadline = time.monotonic() + (GRACE if hasattr(sys, "last_value") else float("inf"))
+            deadline = time.monotonic() + (GRACE if hasattr(sys, "last_value") else _seconds_to_end())
             while self._any_running() and time.monotonic() < deadline:
                 if self._failure():
                     deadline = min(deadline, time.monotonic() + GRACE)
                 time.sleep(POLL / 4)
             if hasattr(sys, "last_value"):
                 self._kill_all(None)
-            elif failure := self._failure():
+            elif (failure := self._failure()) or self._any_running():
                 self._kill_all(failure)
                 exit_now()
 
