@@ -1,4 +1,4 @@
-"""Real launchers for tests, a throw-away Slurm of two nodes, and two hosts, all in namespaces of their own."""
+"""Real launchers for tests, two hosts in namespaces of their own, and a throw-away Slurm on those."""
 
 import os
 import secrets
@@ -15,9 +15,8 @@ from jobs import PYTHON, Job
 
 SLURM_CONF = """
 ClusterName=torchere
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=node0(192.0.2.1)
 SlurmUser=root
-CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/%n
@@ -30,8 +29,8 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
 MailProg=/bin/true
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=6821 CPUs=4
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=6822 CPUs=4
+NodeName=node0 NodeAddr=192.0.2.1 CPUs=4
+NodeName=node1 NodeAddr=192.0.2.2 CPUs=4
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -56,20 +55,19 @@ def free_port():
         return server.getsockname()[1]
 
 
-def torchrun(*options, port=None):
-    meeting = ("--master-addr=127.0.0.1", f"--master-port={port or free_port()}")
+def torchrun(*options, port=None, address="127.0.0.1"):
+    meeting = (f"--master-addr={address}", f"--master-port={port or free_port()}")
     return PYTHON, "-m", "torch.distributed.run", *meeting, "--monitor-interval=0.1", *options, "--no-python"
 
 
 class Slurm:
     """``slurm("srun", ...)`` is that command as it must be run to reach this cluster."""
 
-    def __init__(self, namespace, conf):
-        # The nodes' names do not resolve.
-        self._prefix = ("nsenter", f"--net={namespace}", "env", f"SLURM_CONF={conf}", "MASTER_ADDR=127.0.0.1")
+    def __init__(self, host, conf):
+        self._host, self._conf = host, conf
 
     def __call__(self, *command):
-        return (*self._prefix, *command)
+        return self._host(f"SLURM_CONF={self._conf}", *command)
 
     def ask(self, *command):
         return subprocess.run(self(*command), capture_output=True, text=True, timeout=60).stdout.strip()
@@ -81,27 +79,22 @@ class Slurm:
 @contextmanager
 def two_node_slurm():
     require_programs("slurm-wlm munge iproute2", "slurmctld", "slurmd", "srun", "munged", "ip")
-    require_namespaces("--net")
     with ExitStack() as stack:
+        hosts = stack.enter_context(two_hosts())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
         folder.chmod(0o755)
-        for node in ("n1", "n2"):
+        for node in ("node0", "node1"):
             (folder / node).mkdir()
-        (folder / "slurm.conf").write_text(SLURM_CONF.format(host=socket.gethostname().split(".")[0], folder=folder))
+        (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
-
-        # getaddrinfo finds nothing for Slurm unless some address other than 127.0.0.1 is configured.
-        network = "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && echo up && exec sleep infinity"
-        holder = stack.enter_context(Job("unshare", "--net", "sh", "-c", network))
-        holder.wait_until(lambda: "up" in holder.output)
-        slurm = Slurm(f"/proc/{holder.process.pid}/ns/net", folder / "slurm.conf")
+        slurm, on_node1 = (Slurm(host, folder / "slurm.conf") for host in hosts)
 
         files = (f"--{name}={folder}/munge.{name.removesuffix('-file')}" for name in ("socket", "key-file", "pid-file"))
         munge = stack.enter_context(Job(*slurm("munged", "--foreground", f"--seed-file={folder}/seed", *files)))
         munge.wait_until((folder / "munge.socket").exists)
-        commands = (("slurmctld", "-Dc"), ("slurmd", "-DN", "n1"), ("slurmd", "-DN", "n2"))
-        controller, *_ = [stack.enter_context(Job(*slurm(*daemon))) for daemon in commands]
+        daemons = (slurm("slurmctld", "-Dc"), slurm("slurmd", "-DN", "node0"), on_node1("slurmd", "-DN", "node1"))
+        controller, *_ = [stack.enter_context(Job(*daemon)) for daemon in daemons]
         controller.wait_until(slurm.is_idle, timeout=30)
         try:
             yield slurm

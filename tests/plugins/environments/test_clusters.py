@@ -7,7 +7,7 @@ import pytest
 
 from torchere.testing.promises import PROMISES
 
-from clusters import free_port, require_programs, torchrun
+from clusters import require_programs, torchrun, two_hosts
 from jobs import PYTHON, Job, assert_all_end, run
 from programs import command, pids, reports
 
@@ -23,9 +23,12 @@ def assert_job(environment, places, prepared_by):
 
 
 def test_two_torchrun_agents_are_two_nodes():
-    port = free_port()
-    agents = [(*torchrun("--nnodes=2", f"--node-rank={node}", port=port), *command("train")) for node in (0, 1)]
-    with Job(*agents[0]) as first, Job(*agents[1]) as second:
+    agents = [torchrun("--nnodes=2", f"--node-rank={node}", address="node0", port=20000) for node in (0, 1)]
+    with (
+        two_hosts() as hosts,
+        Job(*hosts[0](*agents[0], *command("train"))) as first,
+        Job(*hosts[1](*agents[1], *command("train"))) as second,
+    ):
         assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
     assert_job("TorchElasticEnvironment", TWO_NODES, prepared_by=[0, 1])
 

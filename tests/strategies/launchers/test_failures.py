@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from clusters import free_port
+from clusters import two_hosts
 from jobs import Job, assert_all_end, run
 from programs import command, pids
 from reference import Net, assert_same_weights, loader, plain_loop, trainer
@@ -92,11 +92,16 @@ def test_a_rank_that_catches_its_failure_does_not_join_the_others_in_another_run
 @contextmanager
 def two_nodes(program):
     """One process for each, so that no launcher ends one when the other fails."""
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with Job(*program, NODE_RANK="0", **meeting) as first, Job(*program, NODE_RANK="1", **meeting) as second:
+    meeting = {"MASTER_ADDR": "node0", "MASTER_PORT": "20000"}
+    with (
+        two_hosts() as hosts,
+        Job(*hosts[0](*program), NODE_RANK="0", **meeting) as first,
+        Job(*hosts[1](*program), NODE_RANK="1", **meeting) as second,
+    ):
         yield first, second
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("strategy", "how", "then"),
     [

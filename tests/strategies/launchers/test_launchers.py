@@ -1,13 +1,19 @@
 """The launchers that start ranks where nothing else has."""
 
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from torchere.errors import ConfigurationError
+from torchere.strategies.launchers import base
+
 from jobs import PYTHON, Job, run
 from programs import command, reports
+from reference import Net, loader, trainer
 
 pytestmark = pytest.mark.processes
 
@@ -112,3 +118,11 @@ def test_the_parent_takes_weights_whose_shapes_the_ranks_changed():
     output = run(*command("reshape_in_ranks")).output
     (saved,) = Path().glob("weights-*.pt")
     assert f"They are in {saved.absolute()}" in output and "net.0.weight_mask" in torch.load(saved)
+
+
+@pytest.mark.parametrize(("strategy", "devices"), [("ddp", 2), ("ddp_spawn", 2), ("ddp_spawn", 1)])
+def test_starting_ranks_on_windows_is_refused(strategy, devices, monkeypatch):
+    """Only the platform's name is imitated."""
+    monkeypatch.setattr(base, "sys", SimpleNamespace(platform="win32", modules=sys.modules))
+    with pytest.raises(ConfigurationError, match=r"cannot start ranks on Windows.*devices=1"):
+        trainer(strategy=strategy, devices=devices).fit(Net(), loader())

@@ -3,7 +3,6 @@
 import sys
 import threading
 import time
-from contextlib import suppress
 
 import torch.distributed as dist
 
@@ -40,15 +39,14 @@ class Monitor:
         self._shown = threading.Lock()
         self._run_ended, self._closed = threading.Event(), threading.Event()
         self._timer = threading.Thread(target=self._keep_time, name="torchere-timer", daemon=True)
-        self._pollers: list[threading.Thread] = []
+        self._poller = threading.Thread(target=self._poll_during_run, name="torchere-alarm", daemon=True)
+        self._spare: threading.Thread | None = None
 
     def start(self, shared: dist.Store) -> None:
         self._timer.start()
         run = shared.add(f"torchere/runs_of_rank_{self._rank}", 1)
         self.store = dist.PrefixStore(f"torchere/run_{run}", shared)
-        poller = threading.Thread(target=self._poll_during_run, name="torchere-alarm", daemon=True)
-        poller.start()
-        self._pollers.append(poller)
+        self._poller.start()
 
     def begin_settling(self) -> None:
         """The run has failed on this rank, whose main thread now tells the others itself."""
@@ -58,8 +56,10 @@ class Monitor:
         """A thread that is inside the store when Python shuts down aborts the process, so none may be left."""
         self._run_ended.set()
         try:
-            while poller := next(filter(threading.Thread.is_alive, self._pollers), None):
-                poller.join()  # If the store is silent, the timer ends the process.
+            if self._poller.is_alive():
+                self._poller.join()  # If the store is silent, the timer ends the process.
+            if self._spare:
+                self._spare.join(GRACE)  # It would try for the whole timeout to connect to a store that is gone.
         finally:
             self._closed.set()
             self._timer.join()
@@ -83,24 +83,26 @@ class Monitor:
         return self._clock - self._answered_at - self.pace.poll
 
     def _keep_time(self) -> None:
-        ticked_at, spared = time.monotonic(), None
+        ticked_at = time.monotonic()
         while (status := self.status).level < Level.ALARM:
             if self._closed.wait(POLL):
                 return
             # Time in which this process was itself suspended is not held against the others.
             now = time.monotonic()
             self._clock, ticked_at = self._clock + min(now - ticked_at, _LONGEST_TICK), now
-            is_blocked = self._unanswered_for() > _SPARE_AFTER and self._pollers and not self._run_ended.is_set()
-            if is_blocked and spared != self._polls:
-                spared = self._polls
-                spare = threading.Thread(target=self._poll_on_spare, args=[spared], name="torchere-spare", daemon=True)
-                spare.start()
-                self._pollers = [*filter(threading.Thread.is_alive, self._pollers), spare]
+            if self._unanswered_for() > _SPARE_AFTER:
+                self._start_spare()
         self.show(status.cause)
         if self._closed.wait(GRACE):  # A collective usually fails by itself, and then hooks and loggers get to finish.
             return
         if status.cause or not (self._is_settling and self._closed.wait(GRACE + 2 * self.pace.poll)):
             exit_now()
+
+    def _start_spare(self) -> None:
+        if self._poller.is_alive() and not self._run_ended.is_set() and not (self._spare and self._spare.is_alive()):
+            spare = threading.Thread(target=self._poll_on_spare, args=[self._polls], name="torchere-spare", daemon=True)
+            spare.start()
+            self._spare = spare
 
     def _poll_during_run(self) -> None:
         try:
@@ -116,11 +118,14 @@ class Monitor:
                 self._status = Status(Level.ALARM)
 
     def _poll_on_spare(self, polls: int) -> None:
-        with suppress(RuntimeError):  # If the store is gone, the first connection learns that too.
+        """Until the first connection has got through a poll again."""
+        try:
             store = self.store.clone()
             while self._polls == polls and self._status.level < Level.ALARM and not self._run_ended.is_set():
                 self._poll(store)
                 self._run_ended.wait(self.pace.poll)
+        except RuntimeError:  # If the store is gone, the first connection learns that too.
+            self._run_ended.wait(self.pace.suspect_after)
 
     def _poll(self, store: dist.Store) -> None:
         status = job_status.read(store)
