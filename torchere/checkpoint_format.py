@@ -9,6 +9,7 @@ from torch import nn
 
 from torchere.errors import CheckpointError
 from torchere.internals.compiler import uncompiled_name
+from torchere.plugins.io import mapped
 from torchere.version import __version__
 from torchere.weight_loading import load_all_or_nothing
 
@@ -32,6 +33,11 @@ def check_format(checkpoint: Any, path: Any) -> None:
             f"{path} is in format {checkpoint['torchere_format']}, from torchere {checkpoint.get('torchere_version')}, "
             f"and this is torchere {__version__}, which reads up to format {FORMAT_VERSION}. Upgrade torchere."
         )
+
+
+def loops_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Its ``"loops"``, whose tensors may still be in the file. ``checkpoint["loops"]`` would read every rank's."""
+    return mapped.borrow(checkpoint, "loops") if "loops" in checkpoint else {}
 
 
 def with_plain_keys(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torchere import argument_checks as check
 from torchere.batches.nesting import move_to_device
 from torchere.distributed import mesh, metric_sync
+from torchere.distributed.reductions import Operation
 from torchere.errors import ConfigurationError
 from torchere.internals import tensors
 from torchere.internals.optimizers import step_quickly
@@ -23,6 +24,7 @@ from torchere.registry import Registry
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
+F = TypeVar("F", bound=Callable[..., Any])
 
 SHARDED_ROOT = "_sharded_root"
 """The attribute under which a module keeps the wrapper that its shards belong to."""
@@ -32,6 +34,17 @@ SHARDED_BY = "_sharded_by"
 
 Backward = Callable[[Tensor], None]
 """Differentiates a loss. What else it does, such as scaling, is not the training type's concern."""
+
+
+def writes_on_rank_zero(method: F) -> F:
+    """Marks a ``save_checkpoint`` that needs the ranks' own states on rank 0 alone. An override is not marked."""
+    vars(method)["writes_on_rank_zero"] = True
+    return method
+
+
+def is_written_by_rank_zero(strategy: "TrainingTypePlugin") -> bool:
+    """If not, any rank may write a checkpoint, say to its node's disk, and so each must have all of it."""
+    return hasattr(strategy.save_checkpoint, "writes_on_rank_zero")
 
 
 @dataclass(frozen=True)
@@ -293,6 +306,11 @@ class TrainingTypePlugin(ABC):
         """Each number's sum over the ranks."""
         return numbers
 
+    def reduce_numbers(self, numbers: Sequence[float], operation: Operation, purpose: str) -> list[float]:
+        """The ``"sum"`` or ``"max"`` over the ranks of each of any count of numbers, the same on all to the bit."""
+        combine: Callable[[Iterable[float]], float] = sum if operation == "sum" else max
+        return [combine(of_ranks) for of_ranks in zip(*self.gather_objects(list(numbers), purpose), strict=True)]
+
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """The ``"mean"``, ``"sum"``, ``"min"`` or ``"max"`` over the ranks of each tensor in a collection."""
         return tensor
@@ -323,7 +341,8 @@ class TrainingTypePlugin(ABC):
 
     def gather_on_rank_zero(self, obj: T) -> list[T] | None:
         """Like ``gather_objects``, for large objects that only rank 0 needs. The others get None."""
-        return [obj]
+        gathered = self.gather_objects(obj, "gathering on rank 0")
+        return gathered if self.is_global_zero else None
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         return obj
@@ -374,6 +393,7 @@ class TrainingTypePlugin(ABC):
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         mapped.load_into_optimizer(optimizer, state)
 
+    @writes_on_rank_zero
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:
         """All ranks call this."""
         if self.is_global_zero:

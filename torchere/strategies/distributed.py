@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchere import argument_checks as check
 from torchere.batches.nesting import map_tensors, tensors_in
 from torchere.devices import make_current
-from torchere.distributed import collective_log, collectives, process_group
+from torchere.distributed import collective_log, collectives, process_group, reductions
 from torchere.errors import ConfigurationError, RankError
 from torchere.internals.ddp import ignored_names
 from torchere.plugins.environments import (
@@ -162,6 +162,9 @@ class DistributedStrategy(ParallelStrategy):
     def agree(self, numbers: Sequence[float]) -> Sequence[float]:
         return process_group.meet("agreeing on a round", numbers) if dist.is_initialized() else numbers
 
+    def reduce_numbers(self, numbers: Sequence[float], operation: reductions.Operation, purpose: str) -> list[float]:
+        return reductions.on_host(numbers, operation, purpose) if dist.is_initialized() else list(numbers)
+
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if group is None:
             process_group.meet("reduce")
@@ -190,7 +193,7 @@ class DistributedStrategy(ParallelStrategy):
         return process_group.gather_objects(obj, purpose) if dist.is_initialized() else [obj]
 
     def gather_on_rank_zero(self, obj: T) -> list[T] | None:
-        return process_group.gather_on_rank_zero(obj)
+        return process_group.gather_on_rank_zero(obj) if dist.is_initialized() else [obj]
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         return process_group.broadcast_object(obj, src) if dist.is_initialized() else obj
@@ -225,11 +228,11 @@ class DistributedStrategy(ParallelStrategy):
 
     @cached_property
     def _shared_parameters(self) -> SharedParameters:
-        return SharedParameters(self.module)
+        return SharedParameters(self.module, self)
 
     @cached_property
     def _shared_buffers(self) -> SharedBuffers:
-        return SharedBuffers(self.module, self.shared_buffers)
+        return SharedBuffers(self.module, self.shared_buffers, self)
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
         if not parameters and self.world_size > 1:  # By now, a checkpoint has given lazy ones their values.
@@ -240,7 +243,9 @@ class DistributedStrategy(ParallelStrategy):
             self._shared_parameters.share_new(src)
         if parameters:
             self._shared_parameters.copy_from(src)
-        self._shared_buffers.copy_from(src, any_changed=bool(any_buffer))
+            self._shared_buffers.copy_differing(src, any_changed=bool(any_buffer))
+        else:
+            self._shared_buffers.copy_from(src, any_changed=bool(any_buffer))
 
     def shared_buffers(self) -> list[Tensor]:
         """The buffers that all ranks hold in common."""

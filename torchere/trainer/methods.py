@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchere.console import printable
+from torchere.distributed.reductions import distinct
 from torchere.errors import ConfigurationError, LostContact, RankError, warn
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
@@ -32,7 +33,8 @@ class TrainerMethods(LightningProperties):
             return
         system, path = file_system(filepath, storage_options)
         try:
-            exists, *_ = self.strategy.gather_objects(self.is_global_zero and system.exists(path), "save_checkpoint")
+            is_there = self.is_global_zero and system.exists(path)
+            (exists,) = self.strategy.reduce_numbers([is_there], "sum", "save_checkpoint")
         except RankError as error:  # Only this rank calls it. After a run, rank 0 may have all that it takes.
             if self.state.finished and self.is_global_zero and getattr(self.strategy, "can_hand_over", False):
                 run.writer.save_alone(filepath, bool(weights_only), storage_options)
@@ -46,15 +48,15 @@ class TrainerMethods(LightningProperties):
             self.strategy.checkpoint_io.teardown()
 
     def training_record(self) -> dict[str, Any] | None:
-        """The fit loop's state, during or after ``fit``."""
+        """The fit loop's state, during or after ``fit``. Only the rank that writes has the other ranks' records."""
         if self.run.loop is None or self.state.finished:
             return self.final_record
         return self.run.loop.state.state_dict(keeps_stop=self.run.preemption.is_saving)
 
     def weights_are_fit_to_save(self) -> bool:
         """False, with a warning, if training has made any weight NaN or infinite."""
-        mine = self.run.writer.spoilt_weights()
-        names = sorted(set().union(*self.strategy.gather_objects(mine, "checking the weights")))
+        mine = sorted(self.run.writer.spoilt_weights())
+        names = sorted(set().union(*distinct(self.strategy, mine, "checking the weights")))
         if names and self.is_global_zero:
             warn(
                 f"No checkpoint is saved at step {self.global_step}, and the earlier ones are kept: {names[0]} is no "

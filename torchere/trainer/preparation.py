@@ -11,6 +11,7 @@ from torch import nn
 from torchere.accelerators import Accelerator
 from torchere.callbacks import Callback
 from torchere.distributed import mesh
+from torchere.distributed.reductions import all_alike
 from torchere.hooks import DataHooks, overrides
 from torchere.loggers import Logger
 
@@ -62,7 +63,7 @@ def align_random_state(accelerator: Accelerator) -> None:
     strategy = accelerator.training_type_plugin
     if strategy.world_size == 1:
         return
-    if len(set(strategy.gather_objects(torch.initial_seed(), "aligning the random state"))) == 1:
+    if all_alike(strategy, torch.initial_seed(), "aligning the random state"):
         accelerator.set_random_state(strategy.broadcast(accelerator.random_state()))
     elif strategy.data_parallel_size < strategy.world_size:
         states = strategy.gather_data_parallel(accelerator.random_state(), "sharing a random state")

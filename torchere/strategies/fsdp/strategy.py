@@ -23,7 +23,7 @@ from torchere.plugins.io import mapped, shards
 from torchere.plugins.io.base import load_through
 from torchere.plugins.io.tied_weights import converted_state
 from torchere.registry import Registry
-from torchere.strategies.base import SHARDED_ROOT, Backward, Step
+from torchere.strategies.base import SHARDED_ROOT, Backward, Step, writes_on_rank_zero
 from torchere.strategies.distributed import UNEVEN_COLLECTIVE, DistributedStrategy
 from torchere.strategies.fsdp.live_parameters import LiveParameters, refuse_unsharded
 from torchere.strategies.fsdp.mixed_precision import autocast_dtype, left_in_float32, policy_for
@@ -261,6 +261,7 @@ class FSDPStrategy(DistributedStrategy):
         mapped.copy_into_memory(tensor)  # A share may be a view of it.
         return _sharded_like(tensor, like)
 
+    @writes_on_rank_zero
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:
         if self.state_dict_type == "full":
             return super().save_checkpoint(checkpoint, path, storage_options)

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from torchere.distributed import collectives, process_group
+from torchere.distributed.reductions import Ranks, all_alike, distinct
 from torchere.internals.ddp import ignored_names
 from torchere.internals.modules import buffer_slots, buffers_in, unsaved_buffers
+from torchere.strategies.shared_state import checksums
 from torchere.strategies.shared_state.watch import Watch
+
+_LARGE = 2**16  # Bytes. A smaller buffer is sent sooner than compared.
 
 
 class Layout(NamedTuple):
@@ -23,8 +27,8 @@ class Layout(NamedTuple):
 class SharedBuffers:
     """A broadcast needs the same shapes on all ranks. So after a change on any, all first agree on them anew."""
 
-    def __init__(self, module: nn.Module, list_shared: Callable[[], Iterable[Tensor]]) -> None:
-        self._module, self._list_shared = module, list_shared
+    def __init__(self, module: nn.Module, list_shared: Callable[[], Iterable[Tensor]], ranks: Ranks) -> None:
+        self._module, self._list_shared, self._ranks = module, list_shared, ranks
         self._watch = Watch(module)
         self._shapes: list[Any] = []
         self._layouts: dict[str, Layout] = {}
@@ -41,6 +45,15 @@ class SharedBuffers:
             self._agree_on_layouts(src)
         if self._slots:
             collectives.copy_from(src, (slots[name] for slots, name in self._slots))
+
+    def copy_differing(self, src: int, any_changed: bool) -> None:
+        """The same, but large ones, such as quantised weights, are sent only if they differ between ranks."""
+        if any_changed:
+            self._agree_on_layouts(src)
+        buffers = [slots[name] for slots, name in self._slots]
+        large = [buffer for buffer in buffers if buffer.numel() * buffer.element_size() >= _LARGE]
+        alike = set(large).difference(checksums.differing(self._ranks, large, "comparing large buffers"))
+        collectives.copy_from(src, (buffer for buffer in buffers if buffer not in alike))
 
     def _present_shapes(self) -> list[Any]:
         held = buffers_in(self._watch.parts)
@@ -60,17 +73,19 @@ class SharedBuffers:
     def _agree_on_layouts(self, src: int) -> None:
         own, parts = self._present_layouts(), dict(self._module.named_modules())
         changes = {name: own.get(name) for name in self._layouts | own if own.get(name) != self._layouts.get(name)}
-        of_ranks = process_group.gather_objects(changes, "comparing buffers")
-        names = list(dict.fromkeys(name for of_rank in of_ranks for name in of_rank))
+        of_ranks = {src: changes}  # A buffer that grows in every step usually does so alike on all ranks.
+        if not all_alike(self._ranks, changes, "comparing buffers"):
+            of_ranks = dict(enumerate(process_group.gather_objects(changes, "comparing buffers")))
+        names = list(dict.fromkeys(name for of_rank in of_ranks.values() for name in of_rank))
         sources = {
-            name: _source_of({r: new[name] for r, new in enumerate(of_ranks) if name in new}, src) for name in names
+            name: _source_of({r: new[name] for r, new in of_ranks.items() if name in new}, src) for name in names
         }
         declined = [
             name
             for name, source in sources.items()
             if name.rpartition(".")[0] not in parts or _cache_size(own.get(name)) > _size(of_ranks[source][name])
         ]
-        local = {name for of_rank in process_group.gather_objects(declined, "comparing buffers") for name in of_rank}
+        local = {name for of_rank in distinct(self._ranks, declined, "comparing buffers") for name in of_rank}
         self._local = self._local.difference(names) | local
         for name, source in sources.items():
             if name in local:

@@ -9,17 +9,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchere.distributed import collectives, process_group
+from torchere.distributed.reductions import Ranks, distinct
 from torchere.errors import ConfigurationError, warn
 from torchere.internals.ddp import ignored_names
 from torchere.internals.modules import parameters_in
+from torchere.strategies.shared_state import checksums
 from torchere.strategies.shared_state.watch import Watch
 
 
 class SharedParameters:
     """A parameter is shared once all ranks have it. One that only rank 0 has, say for logging, is left alone."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
+        self._module, self._ranks = module, ranks
         self._watch = Watch(module, parameters_in)
         self._is_set_up = False
         self.by_name: dict[str, nn.Parameter] = {}
@@ -56,7 +58,7 @@ class SharedParameters:
         """All ranks call this."""
         new = self._new()
         layouts = {name: (tuple(parameter.shape), parameter.dtype) for name, parameter in new.items()}
-        of_ranks = process_group.gather_objects(layouts, "comparing parameters")
+        of_ranks = distinct(self._ranks, layouts, "comparing parameters")
         common = [name for name, own in layouts.items() if all(of_rank.get(name) == own for of_rank in of_ranks)]
         self._refuse_unlike({name: new[name] for name in sorted(new.keys() - common)})
         if self._is_set_up:  # At set-up, the caller copies them all.
@@ -67,7 +69,10 @@ class SharedParameters:
         self._watch.reset()
 
     def copy_from(self, src: int) -> None:
-        """Their values, and whether each is frozen: a step that an idle rank did not run may have changed both."""
+        """Their values, and whether each is frozen: a step that an idle rank did not run may have changed both.
+
+        Frozen ones, which may be most of the model, are sent only if they differ between ranks.
+        """
         flags = process_group.broadcast_object([p.requires_grad for p in self.by_name.values()], src)
         if len(flags) != len(self.by_name):
             raise ConfigurationError(
@@ -77,7 +82,9 @@ class SharedParameters:
         for parameter, flag in zip(self.by_name.values(), flags, strict=True):
             if parameter.requires_grad != flag:
                 parameter.requires_grad_(flag)
-        collectives.copy_from(src, self.by_name.values())
+        frozen = [parameter for parameter in self.by_name.values() if not parameter.requires_grad]
+        changed = set(checksums.differing(self._ranks, frozen, "comparing frozen weights"))
+        collectives.copy_from(src, (p for p in self.by_name.values() if p.requires_grad or p in changed))
 
     def _new(self) -> dict[str, nn.Parameter]:
         known, ignored = set(self.by_name.values()), ignored_names(self._module)

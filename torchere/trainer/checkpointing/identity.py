@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from torchere.checkpoint_format import loops_in
 from torchere.datamodule import DataModule
 from torchere.errors import warn
 from torchere.hyperparameters import HyperparametersMixin, identity_of, name_of, storable
@@ -116,7 +117,7 @@ def _doubts(checkpoint: dict[str, Any], module: Module, datamodule: DataModule |
 
 
 def _saved(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    saved: dict[str, Any] = checkpoint.get("loops", {}).get("identity", {})
+    saved: dict[str, Any] = loops_in(checkpoint).get("identity", {})
     return saved
 
 

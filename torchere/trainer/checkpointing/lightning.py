@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from torchere.checkpoint_format import loops_in
 from torchere.internals.lightning import batches_that_stepped
 from torchere.trainer.state import Phase, Progress
 
 
 def is_lightnings(checkpoint: dict[str, Any]) -> bool:
-    return "fit_loop" in checkpoint.get("loops", {})
+    return "fit_loop" in loops_in(checkpoint)
 
 
 def loop_state(checkpoint: dict[str, Any], rank_count: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torchere.hooks import overrides
 from torchere.metric_objects import metric_states
 from torchere.module import Module
 from torchere.seed import branch_off
+from torchere.trainer.checkpointing import rank_records
 from torchere.trainer.checkpointing.collected_outputs import CollectedOutputs
 from torchere.trainer.checkpointing.parameter_groups import added_groups
 from torchere.trainer.checkpointing.repeated_hooks import BeforeEarlyEnd
@@ -206,9 +207,11 @@ class LoopState:
         return {"added_groups": added} if any(added) else {}
 
     def _state_of_strategy(self) -> dict[str, Any]:
-        mine = StrategyState(self._strategy).state_dict()
-        of_ranks = self._strategy.gather_objects(mine, "saving the strategy's state")
-        return {"strategy": {type(self._strategy).__qualname__: of_ranks}} if any(of_ranks) else {}
+        strategy, mine = self._strategy, StrategyState(self._strategy).state_dict()
+        (with_state,) = strategy.reduce_numbers([bool(mine)], "sum", "saving the strategy's state")
+        if not with_state:
+            return {}
+        return {"strategy": {type(strategy).__qualname__: rank_records.of_all_ranks(strategy, mine)}}
 
     def _state_of_ranks(self) -> dict[str, Any]:
         """Rounds that wait for their update are left to be done again."""
@@ -218,7 +221,7 @@ class LoopState:
         state = {
             "progress": self._counters(pending),
             "due_hooks": self._due_hooks(pending),
-            "ranks": self._strategy.gather_data_parallel(mine, "saving a checkpoint"),
+            "ranks": rank_records.of_data_parallel_ranks(self._strategy, mine),
         }
         gradients = self._accumulation.unapplied_gradients()
         return state | ({"gradients": gradients} if gradients else {})

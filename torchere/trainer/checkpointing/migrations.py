@@ -12,6 +12,7 @@ import numpy
 import torch
 
 from torchere.callbacks import ModelCheckpoint, WeightAveraging
+from torchere.checkpoint_format import loops_in
 from torchere.data.distributed_loader import DistributedLoader
 from torchere.data.loaders import samplers_of
 from torchere.trainer.hook_table import Hooks
@@ -21,7 +22,7 @@ from torchere.trainer.state import TRAIN, VALIDATE, Progress
 
 def due_hooks(checkpoint: dict[str, Any], hooks: Hooks) -> dict[str, list[str]]:
     """In these formats ModelCheckpoint and WeightAveraging note in their own state what they last acted on."""
-    progress = Progress(**checkpoint["loops"]["progress"])
+    progress = Progress(**loops_in(checkpoint)["progress"])
     latest = {
         "on_train_round_end": ("step", progress.global_step),
         "on_validation_end": ("validation", progress.validated_at),

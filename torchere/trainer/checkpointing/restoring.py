@@ -7,14 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchere import plugins
-from torchere.checkpoint_format import load_weights
+from torchere.checkpoint_format import load_weights, loops_in
 from torchere.errors import CheckpointError, warn
 from torchere.internals.optimizers import mark_as_stepped
 from torchere.module import Module, loads_strictly
 from torchere.plugins.io import mapped
 from torchere.plugins.io.base import Location
 from torchere.strategies import TrainingTypePlugin
-from torchere.trainer.checkpointing import lightning, migrations
+from torchere.trainer.checkpointing import lightning, migrations, rank_records
 from torchere.trainer.checkpointing.parameter_groups import AddedGroups, add_missing_groups
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.logging import logger_states
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def check_resumable(checkpoint: dict[str, Any], path: Location) -> None:
-    has_counters = lightning.is_lightnings(checkpoint) or "progress" in checkpoint.get("loops", {})
+    has_counters = lightning.is_lightnings(checkpoint) or "progress" in loops_in(checkpoint)
     if "optimizer_states" not in checkpoint or not has_counters:
         what = "no counters that torchere can read" if "optimizer_states" in checkpoint else "only weights"
         raise CheckpointError(
@@ -50,14 +50,17 @@ def restore_weights(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 
 def restore_training(trainer: Trainer, hooks: Hooks, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Restore optimizers, plugins and callbacks. Returns the fit loop's state, in the current format."""
-    precision = trainer.precision_plugin
-    if "replaced_optimizers" in checkpoint["loops"]:
+    """Restore optimizers, plugins and callbacks. Returns the fit loop's state, in the current format.
+
+    Its ``"ranks"`` may still be in the file, for each rank to take its own with ``SavedRanks``.
+    """
+    precision, loops = trainer.precision_plugin, loops_in(checkpoint)
+    if "replaced_optimizers" in loops:
         waiting = {key: checkpoint[key] for key in ("optimizer_states", "lr_schedulers")}
-        checkpoint["loops"].setdefault("waiting_optimizers", waiting)
+        loops.setdefault("waiting_optimizers", waiting)
     else:
-        restore_optimizers(trainer, checkpoint, checkpoint["loops"].get("added_groups"))
-    _restore_strategy(trainer.strategy, checkpoint["loops"].get("strategy", {}), trainer.say)
+        restore_optimizers(trainer, checkpoint, loops.get("added_groups"))
+    _restore_strategy(trainer.strategy, loops.get("strategy", {}), trainer.say)
     if (key := type(precision).__qualname__) in checkpoint:
         precision.load_state_dict(checkpoint[key])
     hooks.callbacks_load_checkpoint(checkpoint)
@@ -68,7 +71,8 @@ def restore_training(trainer: Trainer, hooks: Hooks, checkpoint: dict[str, Any])
         if isinstance(precision, plugins.NativeMixedPrecisionPlugin):
             precision.load_state_dict(lightning.scaler_state(checkpoint))
         return lightning.loop_state(checkpoint, trainer.strategy.data_parallel_size)
-    loops: dict[str, Any] = checkpoint["loops"]
+    loops = loops_in(checkpoint)  # A callback may have replaced it.
+    mapped.copy_into_memory([value for key, value in loops.items() if key not in ("ranks", "strategy")])
     return loops if "due_hooks" in loops else loops | {"due_hooks": migrations.due_hooks(checkpoint, hooks)}
 
 
@@ -86,7 +90,8 @@ def _warn_of_missing_callbacks(trainer: Trainer, saved: dict[str, Any]) -> None:
 def _restore_strategy(strategy: TrainingTypePlugin, saved: dict[str, list[Any]], say: Callable[[str], None]) -> None:
     for name, of_ranks in saved.items():
         if name == type(strategy).__qualname__:
-            strategy.load_state_dict(of_ranks[strategy.global_rank if len(of_ranks) == strategy.world_size else 0])
+            rank = strategy.global_rank if len(of_ranks) == strategy.world_size else 0
+            strategy.load_state_dict(rank_records.take(of_ranks, rank))
         else:
             say(f"This run's {type(strategy).__qualname__} leaves out the state of {name} that the checkpoint holds.")
 

@@ -12,6 +12,7 @@ from torchere.trainer.checkpointing.catching_up import CatchUpProgress
 from torchere.trainer.checkpointing.due_hooks import call_due_hooks, load_due_hooks
 from torchere.trainer.checkpointing.loop_state import LoopState
 from torchere.trainer.checkpointing.parameter_groups import adding_no_group_twice
+from torchere.trainer.checkpointing.rank_records import SavedRanks
 from torchere.trainer.checkpointing.repeated_hooks import repeat_epoch_start, undo
 from torchere.trainer.checkpointing.replaced_optimizers import put_in_place
 from torchere.trainer.checkpointing.restoring import restore_optimizers
@@ -41,8 +42,8 @@ class ResumedLoopState(LoopState):
         """``restored_attributes`` are those that the module's ``on_load_checkpoint`` has set."""
         trainer, progress = self._trainer, self._progress
         self._stopping, self._restored_attributes = stopping, restored_attributes
-        self._ranks: list[dict[str, Any]] = state["ranks"]
-        """Each saved rank's state, until the loop has returned to it."""
+        self._ranks: SavedRanks | None = SavedRanks.select(state["ranks"], self._strategy)
+        """None once the loop has returned to them."""
         self._deferred = {key: state[key] for key in state.keys() & {"undo", "gradients"}}
         """Applied only if training goes on: a run with nothing left to train ends as the saved one did."""
         self._random_to_draw_order: dict[str, Any] = {}
@@ -82,16 +83,21 @@ class ResumedLoopState(LoopState):
         self._waiting = {}
 
     @property
+    def _saved(self) -> SavedRanks:
+        assert self._ranks is not None
+        return self._ranks
+
+    @property
     def _is_new_rank(self) -> bool:
-        return self._strategy.data_parallel_rank >= len(self._ranks)
+        return self._strategy.data_parallel_rank >= self._saved.count
 
     @property
     def _has_same_ranks(self) -> bool:
-        return len(self._ranks) == self._strategy.data_parallel_size
+        return self._saved.count == self._strategy.data_parallel_size
 
     @property
     def _mine(self) -> dict[str, Any]:
-        return self._ranks[0 if self._is_new_rank else self._strategy.data_parallel_rank]
+        return self._saved.mine
 
     # What the loop reports
 
@@ -146,7 +152,7 @@ class ResumedLoopState(LoopState):
         if self._progress.phase == Phase.START:
             self._load_replaced_optimizers()
             self._load_flags_and_metrics()
-            self._ranks = []
+            self._ranks = None
             self._prepare_loader(objects)
         else:
             self._prepare_loader(objects)
@@ -167,7 +173,7 @@ class ResumedLoopState(LoopState):
 
     def _warn_if_inexact(self) -> None:
         trainer, mine = self._trainer, self._mine
-        trainer.say(resume_warnings.what_is_inexact(self._loaders, self._progress.epoch, mine, len(self._ranks)))
+        trainer.say(resume_warnings.what_is_inexact(self._loaders, self._progress.epoch, mine, self._saved.count))
         trainer.say(resume_warnings.what_is_unsaved(mine.get("unsaved", [])))
 
     def _apply_deferred(self) -> None:
@@ -193,7 +199,7 @@ class ResumedLoopState(LoopState):
         metrics.load_state_dict(mine["metrics"])
         self._flags.load_state_dict(mine.get("switches", {}))
         self.note_flags()
-        taken_over = self._ranks[strategy.data_parallel_rank :: strategy.data_parallel_size]
+        taken_over = self._saved.taken_over
         self._collected.load([rank.get("collected", {}) for rank in taken_over], strategy.root_device)
         if "totals" in mine:
             metrics.load_totals(merge(rank["totals"] for rank in taken_over))
@@ -208,7 +214,7 @@ class ResumedLoopState(LoopState):
             self._loaders.refresh(TRAIN)
         self._load_replaced_optimizers()
         self._load_flags_and_metrics()
-        self._ranks = []
+        self._ranks = None
         trainer.say(resume_warnings.what_is_uncalled(load_due_hooks(self._hooks, self._due)))
         to_draw_order = self._random.state_dict()
         # Within the batches, the training loader's own generators are brought along by passing over those done.
@@ -258,8 +264,8 @@ class ResumedLoopState(LoopState):
     def _state_of_ranks(self) -> dict[str, Any]:
         if not self._ranks:
             return super()._state_of_ranks()
-        waiting = self._deferred | self._waiting
-        return {"progress": self._counters(0), "due_hooks": self._due, "ranks": self._ranks} | waiting
+        waiting, ranks = self._deferred | self._waiting, self._ranks.rejoined(self._strategy)
+        return {"progress": self._counters(0), "due_hooks": self._due, "ranks": ranks} | waiting
 
     def _random_to_go_on_with(self) -> dict[str, Any]:
         return self._random_on_arrival or super()._random_to_go_on_with()

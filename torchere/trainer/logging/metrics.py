@@ -16,20 +16,19 @@ from torchere.batches.nesting import map_tensors, tensors_in
 from torchere.batches.splitting import Share, current_share
 from torchere.devices import has_streams
 from torchere.distributed import metric_sync
+from torchere.distributed.reductions import distinct
 from torchere.errors import ConfigurationError, warn
 from torchere.internals.torchmetrics import forget_computed_value, last_forward_value
 from torchere.loggers.writing import write_metrics
 from torchere.metric_objects import SharedMetric, is_metric
-from torchere.trainer.logging.accumulators import Total, as_tensor, combine, merge, reduction_name
+from torchere.trainer.logging.accumulators import Total, as_tensor, combine, reduction_name
+from torchere.trainer.logging.across_ranks import AcrossRanks, Row
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
 
 Options = tuple[bool, bool, bool | None, bool | None, Any, bool, bool]
 """prog_bar, logger, on_step, on_epoch, reduce_fx, sync_dist and rank_zero_only, as ``Module.log`` got them."""
-
-Row = dict[str, tuple[Any, float, str | None]]
-"""One step's values for the loggers: the value, its weight, and how to reduce it across ranks, if at all."""
 
 
 class _Route(NamedTuple):
@@ -72,6 +71,7 @@ class Metrics:
         self.row: Row = {}
         self._shared_metrics: set[str | None] = set()
         self.from_replicas: list[tuple[Share, str, Any, Options, int | None, bool]] = []
+        self._across: AcrossRanks | None = None
 
     @contextmanager
     def collecting(self, training: bool, writes: bool = True) -> Iterator[None]:
@@ -207,14 +207,18 @@ class Metrics:
 
     # Reducing and writing: all ranks call these together
 
+    @property
+    def _across_ranks(self) -> AcrossRanks:
+        if self._across is None or self._across.strategy is not self._trainer.strategy:
+            self._across = AcrossRanks(self._trainer.strategy)
+        return self._across
+
     def reduce_epoch(self) -> None:
         """Make the epoch's values so far visible. Each is reduced once, unless more is logged under its name."""
         assert self.epoch is not None
         strategy, totals = self._trainer.strategy, self.epoch.totals
-        mine = {n: t.as_plain() for n, t in totals.items() if strategy.is_global_zero or not t.rank_zero_only}
-        merged = merge(strategy.gather_data_parallel(mine, "reducing the epoch's metrics"))
-        for name in sorted(name for name, total in merged.items() if total.is_new):
-            total = merged[name]
+        mine = {name: total for name, total in totals.items() if strategy.is_global_zero or not total.rank_zero_only}
+        for name, total in sorted(self._across_ranks.totals(mine).items()):
             value = total.result() if total.metric_path is None else self._compute(total)
             self.epoch.results[name] = (total, value)
             own = totals[name].value if name in totals else None
@@ -260,14 +264,10 @@ class Metrics:
 
     def write_rows(self, rows: list[Row], first_step: int) -> None:
         """Write step values: rank 0's own, except those that were logged with ``sync_dist``."""
-        synced = [{n: (float(v), weight, sync) for n, (v, weight, sync) in row.items() if sync} for row in rows]
-        of_ranks = self._trainer.strategy.gather_data_parallel(synced if any(synced) else [], "writing step metrics")
-        of_ranks = [of_rank for of_rank in of_ranks if of_rank]
-        for offset, row in enumerate(rows):
-            values = {name: value for name, (value, _, _) in row.items()}
-            for name in sorted({name for of_rank in of_ranks for name in of_rank[offset]}):
-                parts, weights, syncs = zip(*(r[offset][name] for r in of_ranks if name in r[offset]), strict=True)
-                values[name] = self.for_loggers[name] = float(combine(syncs[0], parts, weights))
+        table = [{name: value for name, (value, _, _) in row.items()} for row in rows]
+        for (offset, name), value in self._across_ranks.rows(rows).items():
+            table[offset][name] = self.for_loggers[name] = value
+        for offset, values in enumerate(table):
             self._write(values, first_step + offset, is_step=True)
 
     def _counters_for(self, is_step: bool) -> dict[str, float]:
@@ -282,12 +282,10 @@ class Metrics:
             write_metrics(trainer.loggers, self._counters_for(is_step) | plain, step)
 
     def agreed(self, name: str) -> tuple[float | None, list[str]]:
-        """The mean of a value over the ranks that have it, and the names that there are to choose from."""
-        value = self.for_callbacks.get(name)
-        mine = (None if value is None else float(value), list(self.for_callbacks))
-        values, names = zip(*self._trainer.strategy.gather_data_parallel(mine, f"reading {name}"), strict=True)
-        found = [value for value in values if value is not None]
-        mean = None if not found else found[0] if len(set(found)) == 1 else sum(found) / len(found)
+        """The mean of a value over the ranks that have it. If none has, the names that there are to choose from."""
+        value, purpose = self.for_callbacks.get(name), f"reading {name}"
+        mean = self._across_ranks.mean(None if value is None else float(value), purpose)
+        names = distinct(self._trainer.strategy, sorted(self.for_callbacks), purpose) if mean is None else []
         return mean, sorted(set().union(*names))
 
     def results(self, loader_count: int) -> list[dict[str, float]]:
@@ -320,6 +318,7 @@ class Metrics:
 
     def clear(self) -> None:
         self.for_callbacks, self.for_bar, self.for_loggers = {}, {}, {}
+        self._across = None
 
     @property
     def has_unreduced_values(self) -> bool:
