@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data_path, memory, overhead, simulated, speed_up, throughput
+from benchmarks import data_path, memory, overhead, scale, simulated, speed_up, throughput
 from benchmarks.chart import bar_chart
 
 ON_CPU = [
     overhead.long_run,  # First, since it measures this process's memory, to which the others add gigabytes.
     *(speed_up.small_models, speed_up.no_options, speed_up.compile_time, throughput.real_model),
     *(overhead.tiny_step, overhead.validation_step, overhead.short_epochs, overhead.two_ranks),
-    *(overhead.import_time, data_path.slow_loading, memory.memory_per_rank),
+    *(overhead.import_time, data_path.slow_loading, memory.memory_per_rank, scale.simulated_ranks),
 ]
 ON_GPU = [data_path.slow_copying, throughput.large_models, throughput.launch_bound]
 

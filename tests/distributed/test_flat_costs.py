@@ -160,7 +160,7 @@ def test_a_training_type_needs_only_gather_objects(world):
         rank = strategy.global_rank
         assert strategy.reduce_numbers([rank] * 9, "sum", "a test") == [3] * 9
         assert reductions.distinct(strategy, "b" if rank == 1 else "a", "a test") == ["a", "b"]
-        assert reductions.first_rank(strategy, rank > 0, "a test") == 1
+        assert strategy.reduce_numbers([rank, -rank], "max", "a test") == [2, 0]
 
 
 # Checkpoints

@@ -4,7 +4,6 @@
 """
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -22,9 +21,6 @@ _DIGEST_PARTS, _BITS = 3, 18  # Their squares, summed over 131,072 ranks, are st
 
 class Ranks(Protocol):
     """What these functions need of a training type."""
-
-    @property
-    def global_rank(self) -> int: ...
 
     @property
     def world_size(self) -> int: ...
@@ -61,9 +57,3 @@ def distinct(ranks: Ranks, value: T, purpose: str) -> list[T]:
         return [value]
     gathered = ranks.gather_on_rank_zero(value) or []
     return ranks.broadcast(list({ascii(other): other for other in gathered}.values()))
-
-
-def first_rank(ranks: Ranks, is_candidate: bool, purpose: str) -> int:
-    """The lowest rank that is a candidate. There must be one."""
-    (highest,) = ranks.reduce_numbers([-ranks.global_rank if is_candidate else -math.inf], "max", purpose)
-    return int(-highest)

@@ -14,6 +14,7 @@ from torchere.distributed import mesh
 from torchere.distributed.reductions import all_alike
 from torchere.hooks import DataHooks, overrides
 from torchere.loggers import Logger
+from torchere.strategies import TrainingTypePlugin
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -23,8 +24,7 @@ def prepare(trainer: Trainer, fn: str, setup_hooks: Callable[[str], None]) -> No
     strategy, module, datamodule = trainer.strategy, trainer.lightning_module, trainer.datamodule
     trainer.accelerator.setup_device(strategy.root_device)
     if strategy.world_size > 1:
-        layout = strategy.gather_objects(strategy.data_parallel_rank, "setting up")
-        mesh.check_layout(type(strategy).__name__, strategy.data_parallel_size, layout)
+        _check_layout(strategy)
     for logger in trainer.loggers:
         if isinstance(logger, Logger):  # Those of the real Lightning start when they are first used.
             if fn == "fit" and trainer.run.call.ckpt_path is not None:
@@ -45,6 +45,15 @@ def prepare(trainer: Trainer, fn: str, setup_hooks: Callable[[str], None]) -> No
     if trainer.sync_batchnorm:
         nn.SyncBatchNorm.convert_sync_batchnorm(module, strategy.data_parallel_group)
     module.trainer = trainer  # Also for the submodules that were just built.
+
+
+def _check_layout(strategy: TrainingTypePlugin) -> None:
+    """The usual one, in which each rank has a batch of its own, needs no list of all ranks."""
+    is_usual = (strategy.data_parallel_rank, strategy.data_parallel_size) == (strategy.global_rank, strategy.world_size)
+    (unusual_ranks,) = strategy.reduce_numbers([not is_usual], "sum", "setting up")
+    if unusual_ranks:
+        layout = strategy.gather_objects(strategy.data_parallel_rank, "setting up")
+        mesh.check_layout(type(strategy).__name__, strategy.data_parallel_size, layout)
 
 
 def modules_of(callbacks: Iterable[Callback]) -> list[nn.Module]:
