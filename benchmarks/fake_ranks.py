@@ -16,7 +16,6 @@ from unittest.mock import patch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401  It registers the backend.
 from torch import Tensor
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 
 _TRANSFERS = ("all", "broadcast", "gather", "reduce", "scatter", "send", "recv")
@@ -53,8 +52,11 @@ class FakeJob:
 
     def average_gradients(self, group: Any, bucket: dist.GradBucket) -> Future[Tensor]:
         """For ``ddp_comm_hook``. DDP's own all-reduce would pass the stand-in by."""
-        self.bytes -= bucket.buffer().nbytes
-        return allreduce_hook(group, bucket)
+        gradients, averaged = bucket.buffer(), Future[Tensor]()
+        dist.all_reduce(gradients.div_(self.world_size), group=group)
+        self.bytes -= gradients.nbytes
+        averaged.set_result(gradients)
+        return averaged
 
     def answer(self, name: str, collective: Any, *arguments: Any) -> Any:
         """Call the fake group's collective, and leave in its tensors what a real one would have."""

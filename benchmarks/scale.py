@@ -41,11 +41,12 @@ class Metered(pl.Module):
     def __init__(self, job: FakeJob, steps: int) -> None:
         super().__init__()
         self.net, self.job, self.steps = tiny.network(), job, steps
+        self.mark = Cost(0, 0)
         self.costs: dict[str, Cost] = {}
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        if batch_idx in (0, WARM_UP):
-            self.lap("start" if batch_idx == 0 else "warm-up")
+        if batch_idx == WARM_UP:
+            self.lap("warm-up")
         elif batch_idx == WARM_UP + self.steps:
             self.lap("step", self.steps)
         loss = mse_loss(self.net(batch), batch)
@@ -57,9 +58,6 @@ class Metered(pl.Module):
     def configure_optimizers(self) -> Any:
         return tiny.optimizer_for(self)
 
-    def on_train_epoch_start(self) -> None:
-        self.mark = Cost(self.job.clock(), self.job.bytes)
-
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.trainer.read_metric("loss")  # As a callback that monitors every step does.
         if batch_idx == WARM_UP + self.steps:
@@ -68,6 +66,7 @@ class Metered(pl.Module):
             self.lap("save")
 
     def lap(self, name: str, count: int = 1) -> None:
+        """Note what each of the ``count`` things since the last lap has cost."""
         before, self.mark = self.mark, Cost(self.job.clock(), self.job.bytes)
         self.costs[name] = Cost((self.mark.seconds - before.seconds) / count, (self.mark.bytes - before.bytes) / count)
 

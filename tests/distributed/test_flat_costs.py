@@ -1,5 +1,6 @@
 """What a rank need not hear from the others, it is not sent; and the results are those of hearing everything."""
 
+import json
 import math
 import os
 import socket
@@ -20,7 +21,8 @@ from torchere.errors import CheckpointError, RankError
 from torchere.plugins.io import mapped
 from torchere.strategies.shared_state import checksums
 
-from jobs import on_ranks
+from jobs import PYTHON, on_ranks
+from jobs import run as run_job
 from reference import Net, Noisy, Scalar, Thorough, assert_same_weights, loader, numbers, plain_loop, trainer
 
 MB = 2**20
@@ -39,6 +41,16 @@ def bytes_received():
                 with socket.socket(fileno=os.dup(int(descriptor))) as copy:
                     total += struct.unpack_from("Q", copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256), 128)[0]
     return total or pytest.skip("needs a kernel that counts a connection's bytes")
+
+
+@pytest.mark.processes
+def test_a_step_moves_the_same_bytes_on_any_number_of_ranks():
+    """Simulated, on torch's fake process group. Beside rank 0, a save adds only the size of each rank's record."""
+    program = "import json, benchmarks.scale as s; print(json.dumps([s.costs_of_ranks(n, 4) for n in (8, 128)]))"
+    costs = json.loads(run_job(PYTHON, "-c", program).output.splitlines()[-1])
+    few, many = ([{name: moved for name, (_, moved) in of_rank.items()} for of_rank in size] for size in costs)
+    assert 0 < few[0]["step"] == few[1]["step"] == many[0]["step"] == many[1]["step"]
+    assert many[1]["save"] - few[1]["save"] < 10 * 120 and many[0]["save"] > 15 * few[0]["save"]
 
 
 # Uneven rounds
