@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from itertools import islice, product
+from itertools import chain, islice, product
 
 import numpy as np
 import torch
@@ -11,10 +11,11 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader
 
 import torchere as pl
-from jobs import on_ranks
-from reference import Scalar, trainer
 from torchere.data.epoch_order import EpochOrder, can_draw_at_once
 from torchere.strategies import SingleDeviceStrategy
+
+from jobs import on_ranks
+from reference import Scalar, trainer
 
 SAMPLES = 23
 
@@ -99,7 +100,7 @@ class Noting(Scalar):
 def batches_of_all_ranks(loader, strategy="ddp"):
     fitting = trainer(strategy=strategy, devices=dist.get_world_size(), max_epochs=2)
     fitting.fit(model := Noting(), loader)
-    return [batch for *_, batch in sorted(sum(fitting.strategy.gather_objects(model.seen), []))]
+    return [batch for *_, batch in sorted(chain(*fitting.strategy.gather_objects(model.seen)))]
 
 
 class Counting(pl.strategies.DDPStrategy):
@@ -127,7 +128,8 @@ def test_ranks_get_the_batches_of_one_process_and_are_sent_no_indices(world, nam
         pl.seed_everything(0, verbose=False)
         expected = [batch.tolist() for _ in range(2) for batch in plain]
         pl.seed_everything(0, verbose=False)
-        assert batches_of_all_ranks(given, strategy := Counting()) == expected
+        strategy = Counting()
+        assert batches_of_all_ranks(given, strategy) == expected
         sent.append(strategy.sent - len(pickle.dumps(expected)))  # Less the test's own gathering.
     assert (sent[1] < sent[0] + 5000) == (name != "drawing as it goes")
 

@@ -11,9 +11,10 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
 import torchere as pl
+from torchere.data.round_layout import RoundLayout
+
 from jobs import on_ranks
 from reference import Adversaries, Net, Stream, assert_same_weights, dataset, loader, network, sgd, trainer
-from torchere.data.round_layout import RoundLayout
 
 SAMPLES = 21  # 11 batches of 2, the last one short.
 
@@ -223,9 +224,9 @@ def test_it_excludes_other_ways_to_size_an_update():
             trainer(batches_per_update=bad)
     with pytest.raises(pl.ConfigurationError, match="batches_per_update=4 and accumulate_grad_batches=2"):
         trainer(batches_per_update=4, accumulate_grad_batches=2)
-    with pytest.raises(pl.ConfigurationError, match="automatic_optimization = False.*batches_per_update=4"):
+    with pytest.raises(pl.ConfigurationError, match=r"automatic_optimization = False.*batches_per_update=4"):
         trainer(batches_per_update=4).fit(Adversaries(), loader())
-    with pytest.raises(pl.ConfigurationError, match="GradientAccumulationScheduler.*batches_per_update=4"):
+    with pytest.raises(pl.ConfigurationError, match=r"GradientAccumulationScheduler.*batches_per_update=4"):
         fit(1, shuffled, 4, callbacks=pl.callbacks.GradientAccumulationScheduler({1: 2}))
     for name in ("accumulate_grad_batches", "batches_per_update"):
         assigning = pl.callbacks.LambdaCallback(on_train_start=lambda trainer, _, name=name: setattr(trainer, name, 2))
@@ -242,7 +243,7 @@ def test_validation_must_fall_between_updates(interval, fix):
 def test_a_loader_that_cannot_start_anywhere_keeps_its_update_size_within_an_epoch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fit(1, LOADERS["own __iter__"], 4, callbacks=Saving(), max_steps=1)
-    with pytest.raises(pl.ConfigurationError, match="after 4 batches.*batches_per_update=3"):
+    with pytest.raises(pl.ConfigurationError, match=r"after 4 batches.*batches_per_update=3"):
         fit(1, LOADERS["own __iter__"], 3, path_of(1, 1))
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import torchere as pl
+
 from clusters import free_port
 from jobs import PYTHON, Job
 from reference import assert_same_weights, loader, network, trainer
