@@ -82,7 +82,7 @@ def test_a_job_that_loses_a_node_and_regains_it_ends_on_the_unbroken_runs_weight
         def start_node(is_host=False):
             settings = f"--rdzv-conf=is_host={int(is_host)},last_call_timeout=3,keep_alive_interval=2"
             command = (PYTHON, "-m", "torch.distributed.run", *options, settings, "--no-python", "sh", "-c", WORKER)
-            agent = stack.enter_context(Job(*command, PYTHON, cwd=tmp_path))
+            agent = stack.enter_context(Job(*command, PYTHON, cwd=tmp_path, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"))
             stack.callback(kill_node, agent)
             return agent
 
@@ -107,6 +107,15 @@ def test_a_job_that_loses_a_node_and_regains_it_ends_on_the_unbroken_runs_weight
     for rank in range(3):
         net.load_state_dict(torch.load(tmp_path / f"weights_{rank}.pt"))
         assert_same_weights(net, unbroken, 2e-6)
+
+
+def test_agents_that_could_not_take_a_new_node_get_a_notice(monkeypatch, capsys):
+    """The variables stand in for an agent that was started without the setting above."""
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    for shares_store in (True, False):
+        monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", str(shares_store))
+        trainer(batches_per_update=2).fit(Scheduled(), loader())
+        assert ("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in capsys.readouterr().err) == shares_store
 
 
 if __name__ == "__main__":

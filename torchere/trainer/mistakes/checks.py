@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torchere.errors import warn
 from torchere.trainer.mistakes import schedules
+from torchere.trainer.mistakes.elastic_launch import cannot_take_new_nodes
 from torchere.trainer.mistakes.parameters import ReplacedParameters, ranks_differ
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class Mistakes:
         if self._has_started:
             return
         self._has_started = True
+        if trainer.batches_per_update:
+            trainer.say(cannot_take_new_nodes())
         if not trainer.progress.updates:  # Later, ranks may differ by design, as under local SGD.
             self._warn(ranks_differ(self._module, trainer.strategy))
         for config in trainer.lr_scheduler_configs if self._module.automatic_optimization else ():
