@@ -207,6 +207,18 @@ def test_validation_comes_after_the_same_updates_and_sees_the_same_batches(world
 
 
 @on_ranks(2)
+def test_a_resume_after_an_epochs_validation_keeps_the_next_epochs_order(world):
+    validation = loader(2, 11)
+    net = expected(shuffled, 5, validation=validation, every=lambda in_epoch, _: in_epoch == 3)
+    for before, after, at_end in ((1, world, False), (world, 1, False), (world, 1, True)):
+        folder = f"{path_of(before, at_end)}.all"
+        saver = pl.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=at_end)
+        fit(before, shuffled, 5, None, validation, callbacks=saver, enable_checkpointing=True)
+        dist.barrier()
+        check(fit(after, shuffled, 5, f"{folder}/epoch=0.ckpt", validation), net)
+
+
+@on_ranks(2)
 def test_a_run_that_accumulated_can_go_on_with_it_and_the_other_way_round(world):
     make = partial(loader, 2, 24, shuffle=True)
     net, accumulating = expected(make, 6), {"accumulate_grad_batches": 3}
