@@ -40,7 +40,7 @@ def by_hand(batches, size, epochs=2, limit=None, equal=False, validation=None, e
 
 
 class Scheduled(Net):
-    def on_validation_end(self):
+    def on_validation_epoch_end(self):
         if not self.trainer.sanity_checking:
             self.trainer.optimizers[0].param_groups[0]["lr"] /= (
                 1 + self.trainer.callback_metrics["val_loss"].item() / 10
