@@ -22,7 +22,8 @@ from torchere.internals.torchmetrics import forget_computed_value, last_forward_
 from torchere.loggers.writing import write_metrics
 from torchere.metric_objects import SharedMetric, is_metric
 from torchere.trainer.logging.accumulators import Total, as_tensor, combine, reduction_name
-from torchere.trainer.logging.across_ranks import AcrossRanks, Row
+from torchere.trainer.logging.across_ranks import AcrossRanks
+from torchere.trainer.logging.across_ranks import Row as Row
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
