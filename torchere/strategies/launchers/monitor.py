@@ -120,7 +120,7 @@ class Monitor:
     def _poll_on_spare(self, polls: int) -> None:
         """Until the first connection has got through a poll again."""
         try:
-            store = self.store.clone()
+            store = self.store.clone()  # type: ignore[attr-defined]
             while self._polls == polls and self._status.level < Level.ALARM and not self._run_ended.is_set():
                 self._poll(store)
                 self._run_ended.wait(self.pace.poll)
