@@ -114,7 +114,7 @@ def _new_group(backend: str, timeout: timedelta) -> Any:
     """
     with _connecting(backend), sockets.connecting_on_first_use():
         group = dist.new_group(backend=backend, timeout=timeout)
-        if backend == "gloo":
+        if dist.get_backend(group) == "gloo":
             dist.barrier(group)  # With the ranks 1, 2, 4, ... places away, which serve rings and broadcasts too.
         elif "cpu:gloo" in backend:
             dist.all_reduce(torch.zeros(dist.get_world_size(), device="cpu"), group=group)
