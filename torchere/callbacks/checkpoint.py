@@ -28,6 +28,7 @@ def save_after_exception(trainer: Trainer, save: Callable[[], None]) -> None:
         return
     try:
         if trainer.weights_are_fit_to_save():
+            trainer.run.writer.finish_write_before_last_save()
             save()
     except RankError:  # The other ranks have not failed, and do not join in. The Trainer reports that.
         raise

@@ -10,6 +10,7 @@ from torchere.callbacks.checkpoint import Checkpoint
 from torchere.errors import warn
 from torchere.loggers import Logger
 from torchere.loggers.versioned import VersionedLogger, version_name
+from torchere.loggers.writing import surviving_failure
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 
@@ -31,6 +32,13 @@ def default_folder(trainer: Trainer) -> str:
         return os.path.join(trainer.log_dir, "checkpoints")
     version = "" if logger.version is None else _as_folder(version_name(logger.version))
     return os.path.join(_folder_of_name(trainer, logger), version, "checkpoints")
+
+
+def last_resort_folder(trainer: Trainer) -> str:
+    """``default_folder``, unless the logger fails to name it, as one that has to ask its server may."""
+    with surviving_failure(trainer.logger, "name its folder"):
+        return default_folder(trainer)
+    return os.path.join(trainer.default_root_dir, "checkpoints")
 
 
 def folders_to_search(trainer: Trainer) -> list[str]:

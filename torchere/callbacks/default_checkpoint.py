@@ -25,6 +25,7 @@ class DefaultCheckpoint(ModelCheckpoint):
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         if trainer.should_stop:  # As on max_time, which may come between two validation runs.
             self._save(trainer, monitor_is_due=False)
+        trainer.run.writer.finish_write()
 
     def _save_if_epoch_is_due(self, trainer: Trainer) -> None:
         epochs = trainer.current_epoch + 1

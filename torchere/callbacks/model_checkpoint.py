@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import time
-from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,9 +14,10 @@ from torch import Tensor
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
-from torchere.callbacks.checkpoint import Checkpoint, save_after_exception
+from torchere.callbacks.checkpoint import save_after_exception
+from torchere.callbacks.checkpoint_files import CheckpointFiles
 from torchere.callbacks.checkpoint_folders import absolute, default_folder, warn_if_from_another_version
-from torchere.callbacks.checkpoint_names import checked_template, fill_in, has_fields
+from torchere.callbacks.checkpoint_names import has_fields
 from torchere.callbacks.monitor import Monitor
 from torchere.callbacks.overrides import ActsAfterRounds
 from torchere.errors import ConfigurationError
@@ -29,10 +29,6 @@ if TYPE_CHECKING:
     from torchere.trainer import Trainer
 
 _KEPT = ("current_score", "best_model_path", "best_model_score", "best_k_models", "last_model_path")
-
-
-def _checked_folder(owner: object, name: str, value: Any) -> str | None:
-    return None if check.path(owner, name, value, optional=True) is None else absolute(value)
 
 
 def _checked_save_last(owner: object, name: str, value: Any) -> Any:
@@ -50,7 +46,7 @@ def _checked_interval(owner: object, name: str, value: Any) -> Any:
     return value
 
 
-class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
+class ModelCheckpoint(Monitor, ActsAfterRounds, CheckpointFiles):
     """Keeps the ``save_top_k`` checkpoints with the best ``monitor``; without one, the latest (-1 keeps all).
 
     It saves every ``every_n_epochs`` epochs (1), or every ``every_n_train_steps`` updates, or after each
@@ -60,9 +56,6 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
     """
 
     CHECKPOINT_NAME_LAST = "last"
-    CHECKPOINT_JOIN_CHAR = "-"
-    CHECKPOINT_EQUALS_CHAR = "="
-    STARTING_VERSION = 1
     _folder_is_provisional = False
     """Whether the default folder was chosen before the logger knew which run a resumed fit continues."""
     _has_surplus = False
@@ -74,19 +67,13 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
         self._has_surplus |= vars(self).get(name, count) != count
         return count
 
-    dirpath: str | None = checked(_checked_folder)
-    filename: str | None = checked(checked_template)
-    verbose: bool = checked(check.flag)
     save_last: bool | str | None = checked(_checked_save_last)
     save_top_k: int = checked(_checked_top_k)
     save_on_exception: bool = checked(check.flag)
-    save_weights_only: bool = checked(check.flag)
-    auto_insert_metric_name: bool = checked(check.flag)
     every_n_train_steps: int = checked(_checked_period)
     train_time_interval: timedelta | None = checked(_checked_interval)
     every_n_epochs: int = checked(_checked_period)
     save_on_train_epoch_end: bool | None = checked(check.flag, optional=True)
-    enable_version_counter: bool = checked(check.flag)
 
     def __init__(
         self,
@@ -253,6 +240,7 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         if self.save_last and trainer.global_step != self._saved_at_step and trainer.weights_are_fit_to_save():
             self._save_last(trainer)
+        trainer.run.writer.finish_write()
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         if self.save_on_exception and not trainer.fast_dev_run and trainer.global_step != self._saved_at_step:
@@ -279,22 +267,18 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
         self._check_what_is_kept()
         if self.dirpath is None:  # A subclass's setup has not called ours.
             self._settle_folder(trainer)
-        before = self.state_dict()
-        try:
-            if self.save_top_k and self.monitor is None:
-                self._save_latest(trainer)
-            elif self.save_top_k and (score := self.read(trainer, monitor_is_due)) is not None:
-                self._save_if_among_best(trainer, score)
-        except Exception:
-            self.load_state_dict(before)
-            raise
+        if self.save_top_k and self.monitor is None:
+            self._save_latest(trainer)
+        elif self.save_top_k and (score := self.read(trainer, monitor_is_due)) is not None:
+            self._save_if_among_best(trainer, score)
         if self.save_last:
             self._save_last(trainer)
 
     def _save_latest(self, trainer: Trainer) -> None:
-        outdated = self.best_model_path if self.save_top_k == 1 else ""
-        self.best_model_path = self._new_path(trainer, None, replacing=outdated)
-        self._write(trainer, self.best_model_path, outdated)
+        with self._undone_on_failure(trainer):
+            outdated = self.best_model_path if self.save_top_k == 1 else ""
+            self.best_model_path = self._new_path(trainer, None, replacing=outdated)
+            self._write(trainer, self.best_model_path, outdated)
 
     def _save_if_among_best(self, trainer: Trainer, score: float) -> None:
         is_unvalidated = trainer.epoch_is_cut_short and trainer.progress.validated_at < trainer.progress.total_rounds
@@ -303,7 +287,8 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
         self.current_score = torch.tensor(score, dtype=torch.float64)
         self._remove_surplus(trainer)
         if self.check_monitor_top_k(trainer, self.current_score):
-            self._update_best_and_save(self.current_score, trainer, self._monitor_candidates(trainer))
+            with self._undone_on_failure(trainer):
+                self._update_best_and_save(self.current_score, trainer, self._monitor_candidates(trainer))
 
     def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
         """Whether a checkpoint with this score is to be kept. All ranks must give the same answer."""
@@ -321,34 +306,16 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
         self._has_surplus = False
 
     def _save_last(self, trainer: Trainer) -> None:
-        outdated = self.last_model_path
-        self.last_model_path = self._new_path(trainer, self.CHECKPOINT_NAME_LAST, replacing=outdated)
-        self._write(trainer, self.last_model_path, outdated)
-
-    def _write(self, trainer: Trainer, path: str, outdated: str) -> None:
-        self._save_checkpoint(trainer, path)
-        if self.verbose:
-            trainer.say(f"Saved {path}")
-        if outdated != path:
-            self._remove_if_ours(trainer, outdated)
-
-    def _remove_if_ours(self, trainer: Trainer, outdated: str) -> None:
-        """Another run's folder is not ours to tidy, and a file that the user named may be wanted again."""
-        named = trainer.run.call.ckpt_path
-        is_ours = outdated.startswith(os.path.join(self.dirpath or "", ""))
-        is_ours = is_ours and not (named and file_system(named)[1] == file_system(outdated)[1])
-        if is_ours:
-            self._remove_checkpoint(trainer, outdated)
-
-    # Subclasses that were written for Lightning override the next four under these names.
-
-    def _monitor_candidates(self, trainer: Trainer) -> dict[str, Tensor]:
-        """The values that a file's name may hold."""
-        counters = {"epoch": torch.tensor(trainer.current_epoch), "step": torch.tensor(trainer.global_step)}
-        return trainer.callback_metrics | counters
+        with self._undone_on_failure(trainer):
+            outdated = self.last_model_path
+            self.last_model_path = self._new_path(trainer, self.CHECKPOINT_NAME_LAST, replacing=outdated)
+            self._write(trainer, self.last_model_path, outdated)
 
     def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
-        """``current`` is the score that the ranks have agreed on, and it is among the best."""
+        """``current`` is the score that the ranks have agreed on, and it is among the best.
+
+        Subclasses that were written for Lightning override this under this name.
+        """
         outdated = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else ""
         agreed = {} if self.monitor in ("epoch", "step") else {str(self.monitor): current}
         path = self._new_path(trainer, None, replacing=outdated, values=monitor_candidates | agreed)
@@ -358,24 +325,6 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
         self.best_model_score = self.best_k_models[self.best_model_path]
         self._write(trainer, path, outdated)
 
-    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
-        trainer.save_checkpoint(filepath, self.save_weights_only)
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.after_save_checkpoint(self)
-
-    def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
-        trainer.strategy.remove_checkpoint(filepath)
-
-    def format_checkpoint_name(
-        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
-    ) -> str:
-        """The path for these values. ``ver`` tells it from a file that has that name already."""
-        template, join = filename or self.filename, self.CHECKPOINT_JOIN_CHAR
-        equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name or template is None else None
-        name = fill_in(template or f"{{epoch}}{join}{{step}}", metrics, equals)
-        parts = (prefix, name, None if ver is None else f"v{ver}")
-        return os.path.join(self.dirpath or "", join.join(part for part in parts if part) + self.FILE_EXTENSION)
-
     def to_yaml(self, filepath: Location | None = None) -> None:
         """Write each kept file's path and score, by default to ``best_k_models.yaml`` in ``dirpath``."""
         import yaml
@@ -383,32 +332,3 @@ class ModelCheckpoint(Monitor, ActsAfterRounds, Checkpoint):
         system, path = file_system(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml"))
         scores = {name: score.item() for name, score in self.best_k_models.items()}
         system.write_text(path, yaml.safe_dump(scores, allow_unicode=True), encoding="utf-8")
-
-    def _new_path(
-        self, trainer: Trainer, template: str | None, replacing: str, values: dict[str, Tensor] | None = None
-    ) -> str:
-        """Rank 0's choice: a name that overwrites no file but the one that it replaces."""
-        values = values or self._monitor_candidates(trainer)
-        name: Callable[..., str] = self.format_checkpoint_name
-        name = partial(name, values) if template is None else partial(name, values, template)
-        path, version = os.fspath(name()), self.STARTING_VERSION
-        while (
-            self.enable_version_counter
-            and trainer.is_global_zero
-            and path != replacing
-            and self._is_taken(trainer, path)
-        ):
-            taken, path, version = path, os.fspath(name(ver=version)), version + 1
-            if path == taken:  # An override that ignores the version means to overwrite.
-                break
-        return trainer.strategy.broadcast(path)
-
-    def _is_taken(self, trainer: Trainer, path: str) -> bool:
-        system, inner = file_system(path)
-        if path in self.best_k_models or not system.exists(inner):  # The first may still be on its way.
-            return path in self.best_k_models
-        if not trainer.run.hooks.is_catching_up or trainer.ckpt_path is None:
-            return True
-        # The run that is resumed may have got as far as to write this very checkpoint.
-        resumed_system, resumed = file_system(trainer.ckpt_path)
-        return not resumed_system.exists(resumed) or system.modified(inner) < resumed_system.modified(resumed)

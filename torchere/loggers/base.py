@@ -21,6 +21,8 @@ class Logger(ABC):
     """What joins the parts of a metric's name."""
     _opened_as: tuple[Any, ...] | None = None
     """The ``_place`` of the latest run, on rank 0."""
+    _reported_failures: tuple[str, ...] = ()
+    """Those that this run has warned of."""
 
     @property
     def name(self) -> str | None:
@@ -74,7 +76,7 @@ class Logger(ABC):
         """Called on every rank when a fit resumes, after ``open`` and before the hyperparameters are logged."""
 
     def save(self) -> None:
-        """Write what is buffered. Called after each ``log_metrics``, and before each checkpoint."""
+        """Write what is buffered. Called after each ``log_metrics``, and with each checkpoint."""
 
     def finalize(self, status: str) -> None:
         """Called as a run ends, with ``"success"``, ``"interrupted"`` or ``"failed"``."""

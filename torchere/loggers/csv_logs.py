@@ -1,20 +1,18 @@
 """Metrics as a table in a text file."""
 
-import csv
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
+from torchere.loggers.csv_table import Table
 from torchere.loggers.dummy import DummyExperiment
 from torchere.loggers.values import readable
-from torchere.loggers.versioned import VersionedLogger, open_text, write_yaml
+from torchere.loggers.versioned import VersionedLogger, write_yaml
 from torchere.plugins.io.base import Location
-from torchere.plugins.io.torch_io import file_system
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -32,11 +30,13 @@ class ExperimentWriter:
         self.metrics_keys: list[str] = []
         self.hparams: dict[str, Any] = {}
         self._logged = 0
+        self._table = Table()
+        self._rows_at_failure = 0
+        """How many of ``metrics`` the latest ``save`` could not write."""
 
     def log_hparams(self, params: Mapping[str, Any]) -> None:
         self.hparams |= readable(params)
-        with open_text(self.log_dir, self.NAME_HPARAMS_FILE, "w") as file:
-            write_yaml(self.hparams, file)
+        write_yaml(self.hparams, os.path.join(self.log_dir, self.NAME_HPARAMS_FILE))
 
     def log_metrics(self, metrics_dict: Mapping[str, Any], step: int | None = None) -> None:
         row = {_column(name): _cell(value) for name, value in metrics_dict.items()}
@@ -44,28 +44,11 @@ class ExperimentWriter:
         self._logged += 1
 
     def save(self) -> None:
-        if not self.metrics:
-            return
-        system, path = file_system(self.metrics_file_path)
-        table = partial(open_text, *os.path.split(self.metrics_file_path))
-        columns, earlier = [], []
-        names = {name for row in self.metrics for name in row}
-        if system.exists(path):
-            with table("r") as file:
-                reader = csv.DictReader(file)
-                columns = list(reader.fieldnames or ())
-                earlier = [] if names <= set(columns) else list(reader)
-        if names <= set(columns):
-            with table("a") as file:
-                csv.DictWriter(file, columns).writerows(self.metrics)
-        else:  # A new column: write the table anew beside the old one, which a crash must not cost.
-            columns = sorted(names.union(columns))
-            with open_text(*os.path.split(f"{self.metrics_file_path}.partial"), "w") as file:
-                writer = csv.DictWriter(file, columns)
-                writer.writeheader()
-                writer.writerows(earlier + self.metrics)
-            system.mv(f"{path}.partial", path)
-        self.metrics, self.metrics_keys = [], columns
+        """If this fails, the table is as it was, and the rows wait for the next call."""
+        if self.metrics:
+            self._rows_at_failure = len(self.metrics)
+            self.metrics_keys = self._table.add(self.metrics_file_path, self.metrics)
+            self.metrics, self._rows_at_failure = [], 0
 
 
 def _column(name: Any) -> str:
@@ -118,7 +101,8 @@ class CSVLogger(VersionedLogger):
             return
         writer, period = self.experiment, self.flush_logs_every_n_steps
         writer.log_metrics({self.prefixed(name): value for name, value in metrics.items()}, step)
-        if len(writer.metrics) >= period or (step is not None and (step + 1) % period == 0):
+        new_rows = len(writer.metrics) - writer._rows_at_failure  # A store that is away must not hold up every step.
+        if new_rows >= period or (step is not None and (step + 1) % period == 0):
             self.save()
 
     def save(self) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from torchere import argument_checks as check
-from torchere.errors import warn
+from torchere.errors import CheckpointError, warn
 from torchere.loggers.artifacts import ModelFile, new_checkpoints
 from torchere.loggers.built_in import BuiltInLogger
 from torchere.loggers.dummy import DummyExperiment
@@ -142,6 +142,9 @@ class HostedLogger(BuiltInLogger):
     def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
         """Subclasses that were written for Lightning override this under this name."""
         if self._checkpoint_io is not None:
-            self._checkpoint_io.teardown()  # It may still be writing the file in a thread.
+            try:
+                self._checkpoint_io.teardown()  # It may still be writing the file in a thread.
+            except Exception as error:  # Any other class would be taken for a failure of the logger, and survived.
+                raise CheckpointError(str(error)) from error
         for file in new_checkpoints(checkpoint_callback, self._uploaded):
             self._upload(file)

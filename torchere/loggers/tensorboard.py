@@ -17,7 +17,7 @@ from torchere.loggers.dummy import DummyExperiment
 from torchere.loggers.values import Params, as_dict, flattened, readable
 from torchere.loggers.versioned import VersionedLogger
 from torchere.plugins.io.base import Location
-from torchere.plugins.io.torch_io import file_system
+from torchere.plugins.io.files import file_system, is_remote
 
 if TYPE_CHECKING:
     from torchere.data.sampler_sharding import Ranks
@@ -59,6 +59,7 @@ class TensorBoardLogger(VersionedLogger):
         self._default_metrics = {"hp_metric": -1.0} if check.flag(self, "default_hp_metric", default_hp_metric) else {}
         self._writer_options = {key: self._checked_option(key, value) for key, value in writer_options.items()}
         self._writer: Any = None
+        self._uploads = False
 
     def _checked_option(self, name: str, value: Any) -> Any:
         if name not in _WRITER_OPTIONS:
@@ -110,14 +111,17 @@ class TensorBoardLogger(VersionedLogger):
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
+            from torchere.loggers.tensorboard_upload import UploadingWriter
+
             self.claim_folder()
-            self._writer = SummaryWriter(self.log_dir, **self._writer_options)
+            self._uploads = is_remote(file_system(self.log_dir)[0])
+            self._writer = (UploadingWriter if self._uploads else SummaryWriter)(self.log_dir, **self._writer_options)
         return self._writer
 
     def open(self, ranks: Ranks) -> None:
         super().open(ranks)
         system, path = file_system(os.path.join(self.log_dir, self.NAME_HPARAMS_FILE))
-        if not system.exists(path):
+        if self.writes and not system.exists(path):
             super().log_hyperparams({})
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -128,6 +132,8 @@ class TensorBoardLogger(VersionedLogger):
                 writer.add_scalars(self.prefixed(name), {key: _number(name, v) for key, v in value.items()}, step)
             else:
                 writer.add_scalar(self.prefixed(name), _number(name, value), step)
+        if self._uploads and self._writer:
+            self._writer.flush_if_due()
 
     def log_hyperparams(self, params: Params = None, metrics: Any = None, step: int | None = None) -> None:
         """``metrics`` are those to show beside them: a dict, or the value of ``hp_metric``."""
@@ -141,6 +147,8 @@ class TensorBoardLogger(VersionedLogger):
             columns = {name: _hparam(value) for name, value in flattened(as_dict(params))}
             for summary in hparams(columns, metrics):  # add_hparams opens a new run.
                 self.experiment.file_writer.add_summary(summary, step)
+            if self._uploads and self._writer:  # The run may go on in a spawned rank, with a writer of its own.
+                self._writer.flush()
 
     def log_graph(self, model: nn.Module, input_array: Any = None) -> None:
         if not self._draws_graph or not self.writes:
@@ -158,17 +166,24 @@ class TensorBoardLogger(VersionedLogger):
             )
 
     def save(self) -> None:
-        if self._writer:
-            self._writer.flush()
+        try:
+            if self._writer:
+                self._writer.flush()
+        except OSError:
+            if not self._uploads:  # A failed write ends the writer's thread for good. The next one starts a new file.
+                self._writer = None
+            raise
 
     def finalize(self, status: str) -> None:
-        self.save()
-        self._close_writer()
+        try:
+            self.save()
+        finally:
+            self._close_writer()
 
     def _close_writer(self) -> None:
-        if self._writer:
-            self._writer.close()
-            self._writer = None
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_writer": None}

@@ -9,14 +9,16 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from torchere import argument_checks as check
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, warn
 from torchere.loggers.built_in import BuiltInLogger
 from torchere.loggers.values import Params, as_dict, readable
 from torchere.plugins.io.base import Location
-from torchere.plugins.io.torch_io import file_system
+from torchere.plugins.io.files import create_marker, file_system, is_remote, write_bytes
 
 if TYPE_CHECKING:
     from torchere.data.sampler_sharding import Ranks
+
+_CLAIM = ".claimed"
 
 
 def _checked_version(owner: object, version: Any) -> Any:
@@ -118,18 +120,26 @@ class VersionedLogger(BuiltInLogger):
         self._is_settled = True
 
     def claim_folder(self) -> None:
-        """Making the folder is the claim, so two jobs that start at once get different versions."""
+        """Take the first version that no other job has, even one that starts at the same moment."""
         was_seen = self._version is not None  # The program may have put files there already.
         while not self._is_settled:
             system, folder = file_system(self.version_dir)
             is_ours_to_count = isinstance(self._version, int) and self._version == self.version  # Not a subclass's.
-            with suppress(FileExistsError):
-                system.makedirs(folder, exist_ok=was_seen or not is_ours_to_count)
-                self._is_settled = True
+            if is_ours_to_count and is_remote(system):
+                self._is_settled = _claim_in_bucket(system, folder, may_exist=was_seen)
+            else:
+                self._is_settled = _make_folder(system, folder, may_exist=was_seen or not is_ours_to_count)
+            if self._is_settled:
                 return
             if not is_ours_to_count:
                 raise ConfigurationError(f"{folder} is a file. Move it, or give the logger another version.")
+            if was_seen and is_remote(system):
+                warn(
+                    f"Another job has taken {self.version_dir} since this program read it from the logger, which moves "
+                    "on to the next version. To keep paths that were made from it apart, give each job a version."
+                )
             self._version = self._chosen_version = int(self.version) + 1
+            was_seen = False
 
     def file(self, name: str, mode: str) -> Any:
         """Open a text file in this run's folder."""
@@ -139,8 +149,22 @@ class VersionedLogger(BuiltInLogger):
     def log_hyperparams(self, params: Params = None) -> None:
         if self.writes:
             self._hparams |= readable(as_dict(params))
-            with self.file(self.NAME_HPARAMS_FILE, "w") as file:
-                write_yaml(self._hparams, file)
+            self.claim_folder()
+            write_yaml(self._hparams, os.path.join(self.log_dir, self.NAME_HPARAMS_FILE))
+
+
+def _make_folder(system: Any, folder: str, may_exist: bool) -> bool:
+    with suppress(FileExistsError):
+        system.makedirs(folder, exist_ok=may_exist)
+        return True
+    return False
+
+
+def _claim_in_bucket(system: Any, folder: str, may_exist: bool) -> bool:
+    """A bucket has no folders, so making one claims nothing."""
+    if not may_exist and system.exists(folder):
+        return False
+    return _make_folder(system, folder, may_exist=True) and create_marker(system, f"{folder}/{_CLAIM}")
 
 
 def open_text(folder: str, name: str, mode: str) -> Any:
@@ -149,7 +173,8 @@ def open_text(folder: str, name: str, mode: str) -> Any:
     return system.open(f"{inner}/{name}", mode, encoding="utf-8", newline="")
 
 
-def write_yaml(values: Mapping[str, Any], file: Any) -> None:
+def write_yaml(values: Mapping[str, Any], path: str) -> None:
     import yaml
 
-    yaml.safe_dump(readable(values), file, allow_unicode=True, sort_keys=False)
+    text = yaml.safe_dump(readable(values), allow_unicode=True, sort_keys=False)
+    write_bytes(*file_system(path), text.encode())

@@ -1,6 +1,7 @@
 """Writing checkpoints while training goes on."""
 
 import copy
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -25,6 +26,8 @@ class AsyncCheckpointIO(CheckpointIO):
         self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
         self._thread: ThreadPoolExecutor | None = None
         self._pending: list[Future[None]] = []
+        """The write under way, and then the removals that wait for it."""
+        self._listeners: list[Callable[[], None]] = []
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
         self.teardown()
@@ -48,10 +51,19 @@ class AsyncCheckpointIO(CheckpointIO):
 
         self._pending.append(self._thread.submit(remove_if_replaced))
 
+    def _report_failure_to(self, listener: Callable[[], None]) -> bool:
+        if self._pending:
+            self._listeners.append(listener)
+        return True
+
     def teardown(self) -> None:
         thread, pending, self._thread, self._pending = self._thread, self._pending, None, []
+        listeners, self._listeners = self._listeners, []
         if thread:
             thread.shutdown()
+        if pending and pending[0].exception() is not None:
+            for listener in reversed(listeners):
+                listener()
         for future in pending:
             future.result()
         self.checkpoint_io.teardown()

@@ -2,6 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
@@ -26,6 +27,10 @@ class CheckpointIO(ABC):
 
     def teardown(self) -> None:
         """Finish whatever is still being written. The plugin may be used again afterwards."""
+
+    def _report_failure_to(self, listener: Callable[[], None]) -> bool:
+        """Have ``listener`` called if the latest write turns out to have failed. False if writes never end late."""
+        return False
 
 
 def load_through(plugin: CheckpointIO, path: Location, weights_only: bool | None) -> dict[str, Any]:

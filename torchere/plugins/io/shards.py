@@ -2,15 +2,21 @@
 
 The file holds a meta tensor in the place of each, and the folder's name under ``"shards"``. A folder is never
 written twice, so replacing the file is all that it takes to replace a checkpoint.
+
+Each piece of a tensor is a ``torch.save`` archive with its own checksums. The folder's index has none, so the file
+holds one for it, under ``"shards_checksum"``.
 """
 
 import dataclasses
+import io
 import os
 import pickle
 import re
 import uuid
 import warnings
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,8 +26,11 @@ from torch import Tensor
 from torchere.batches.nesting import is_sharded, leaves, map_tensors
 from torchere.errors import CheckpointError
 from torchere.internals.tensors import LAYOUT_LOADER
+from torchere.plugins.io import damage
 from torchere.plugins.io.base import Location
-from torchere.plugins.io.torch_io import file_system, sync
+from torchere.plugins.io.files import file_system, with_retries, write_bytes
+
+_INDEX = ".metadata"
 
 
 def new_folder(path: str) -> str:
@@ -36,34 +45,53 @@ def write(checkpoint: dict[str, Any], folder: str, group: Any) -> dict[str, Any]
     for name, leaf in leaves(checkpoint, ""):
         if is_sharded(leaf):
             names.setdefault(leaf, []).append(name)
+    system, inner = file_system(folder)
+
+    def save(_: Any) -> None:
+        with _calling_torch():  # Every rank gets the same error, so all of them try again or none does.
+            once = {first: tensor for tensor, (first, *_) in names.items()}
+            dcp.save(once, checkpoint_id=folder, process_group=group)
+
+    rest = map_tensors(checkpoint, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta") if is_sharded(t) else t)
+    rest = {**rest, "shards": os.path.basename(folder)}
+    try:
+        with_retries(system, save)
+        if dist.get_rank(group) == 0:
+            aliases = {first: others for first, *others in names.values() if others}
+            rest["shards_checksum"] = _finish_index(system, f"{inner}/{_INDEX}", aliases)
+    except Exception as error:
+        raise CheckpointError(f"Could not write {folder}: {error}. Any earlier checkpoint is unchanged.") from error
+    return rest
+
+
+@contextmanager
+def _calling_torch() -> Iterator[None]:
+    """Silences what does not concern the user, and raises the first rank's own error in place of torch's summary."""
+    import torch.distributed.checkpoint as dcp
+
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9 warns of its own call.
-            once = {first: tensor for tensor, (first, *_) in names.items()}
-            dcp.save(once, checkpoint_id=folder, process_group=group)
+            warnings.filterwarnings("ignore", "Detected an existing checkpoint")  # That of an earlier attempt.
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
     except dcp.CheckpointException as error:
         (cause, _), *_ = error.failures.values()
-        raise CheckpointError(f"Could not write {folder}: {cause}. Any earlier checkpoint is unchanged.") from error
-    aliases = {first: others for first, *others in names.values() if others}
-    if aliases and dist.get_rank(group) == 0:
-        _add_to_index(folder, aliases)
-    rest = map_tensors(checkpoint, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta") if is_sharded(t) else t)
-    return {**rest, "shards": os.path.basename(folder)}
+        raise cause from error
 
 
-def _add_to_index(folder: str, aliases: dict[str, list[str]]) -> None:
-    """Point the other names of a tied weight at the bytes of its first, so that any reader finds all of them."""
-    system, path = file_system(os.path.join(folder, ".metadata"))
-    with system.open(path, "rb") as file:
-        index = _IndexChecker(file).load()
-    for piece, place in list(index.storage_data.items()):
-        for alias in aliases.get(piece.fqn, ()):
-            index.state_dict_metadata[alias] = index.state_dict_metadata[piece.fqn]
-            index.planner_data[alias] = (alias,)
-            index.storage_data[dataclasses.replace(piece, fqn=alias)] = place
-    with system.open(path, "wb") as file:
-        pickle.dump(index, file)
-        sync(file)
+def _finish_index(system: Any, path: str, aliases: dict[str, list[str]]) -> int:
+    """Point the other names of a tied weight at the bytes of its first, for any reader. Returns the checksum."""
+    content = system.cat_file(path)
+    if aliases:
+        index = _IndexChecker(io.BytesIO(content)).load()
+        for piece, place in list(index.storage_data.items()):
+            for alias in aliases.get(piece.fqn, ()):
+                index.state_dict_metadata[alias] = index.state_dict_metadata[piece.fqn]
+                index.planner_data[alias] = (alias,)
+                index.storage_data[dataclasses.replace(piece, fqn=alias)] = place
+        write_bytes(system, path, content := pickle.dumps(index))
+    return zlib.crc32(content)
 
 
 def _whole(like: Tensor) -> Tensor:
@@ -77,20 +105,55 @@ def read(checkpoint: dict[str, Any], path: Location, allocate: Callable[[Tensor]
     import torch.distributed.checkpoint as dcp
 
     folder = os.path.join(os.path.dirname(path), checkpoint.pop("shards"))
+    checksum = checkpoint.pop("shards_checksum", None)
     wanted = {name for name, leaf in leaves(checkpoint, "") if isinstance(leaf, Tensor) and leaf.is_meta}
     filled: dict[str, Any] = map_tensors(checkpoint, lambda tensor: allocate(tensor) if tensor.is_meta else tensor)
+    targets = {name: leaf for name, leaf in leaves(filled, "") if name in wanted}
+    system, inner = file_system(folder)
+
+    def load(plain: Any) -> None:
+        _check_pieces(plain, inner, _read_index(plain, inner, checksum), targets)
+        with _calling_torch():
+            dcp.load(targets, checkpoint_id=folder, no_dist=True)
+
     try:
-        system, index = file_system(os.path.join(folder, ".metadata"))
-        with system.open(index, "rb") as file:
-            _IndexChecker(file).load()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            dcp.load({n: leaf for n, leaf in leaves(filled, "") if n in wanted}, checkpoint_id=folder, no_dist=True)
-    except (OSError, pickle.UnpicklingError, EOFError, dcp.CheckpointException) as error:
-        raise CheckpointError(
-            f"The tensors of {path} are in {folder}, which is missing or damaged. Copy the two together."
+        with_retries(system, load)
+    except Exception as error:
+        if not isinstance(error, (FileNotFoundError, damage.DamagedCheckpoint)) and not damage.is_about_the_archive(
+            error
+        ):
+            raise CheckpointError(f"Could not read the tensors of {path} from {folder}: {error}") from error
+        raise damage.DamagedCheckpoint(
+            f"The tensors of {path} are in {folder}, which is missing or damaged. Copy the two together. {error}"
         ) from error
     return filled
+
+
+def _read_index(system: Any, folder: str, checksum: int | None) -> Any:
+    """Earlier releases wrote no ``checksum``."""
+    content = system.cat_file(f"{folder}/{_INDEX}")
+    if checksum not in (None, zlib.crc32(content)):
+        raise damage.damaged(_INDEX, "wrong checksum")
+    try:
+        return _IndexChecker(io.BytesIO(content)).load()
+    except Exception as error:
+        raise damage.damaged(_INDEX, str(error)) from error
+
+
+def _check_pieces(system: Any, folder: str, index: Any, targets: dict[str, Any]) -> None:
+    """Only the pieces that this rank is about to read."""
+    from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+
+    spans: dict[str, set[tuple[int, int]]] = {}
+    for item in create_default_local_load_plan(targets, index).items:
+        place = index.storage_data[item.storage_index]
+        spans.setdefault(place.relative_path, set()).add((place.offset, place.length))
+    for name, of_file in spans.items():
+        with system.open(f"{folder}/{name}", "rb") as file:
+            for start, length in sorted(of_file):
+                with damage.reading(file, start, length) as piece:
+                    if not damage.check_archive(piece, name):
+                        raise damage.damaged(name, f"no tensor at byte {start}")
 
 
 class _IndexChecker(pickle.Unpickler):
@@ -114,6 +177,7 @@ def remove(path: str, keep: str = "") -> None:
     """Delete the folders that were written for ``path``."""
     system, inner = file_system(path)
     pattern = re.compile(re.escape(inner) + r"\.[0-9a-f]{8}\.shards/?")
-    for found in system.ls(os.path.dirname(inner), detail=False):
-        if pattern.fullmatch(found) and os.path.basename(found.rstrip("/")) != os.path.basename(keep):
-            system.rm(found, recursive=True)
+    with suppress(FileNotFoundError):  # In a bucket, a folder goes with its last file.
+        for found in system.ls(os.path.dirname(inner), detail=False):
+            if pattern.fullmatch(found) and os.path.basename(found.rstrip("/")) != os.path.basename(keep):
+                system.rm(found, recursive=True)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from torchere.callbacks.checkpoint_folders import default_folder, dirpath_of
+from torchere.callbacks.checkpoint_folders import dirpath_of, last_resort_folder
 from torchere.errors import Preempted
+from torchere.loggers.writing import save_all
 from torchere.plugins.environments import slurm
 
 if TYPE_CHECKING:
@@ -57,12 +58,15 @@ class Preemption:
 
     def save_and_exit(self, requeue: bool) -> NoReturn:
         trainer, self.is_saving = self._trainer, True
-        folder = dirpath_of(trainer.checkpoint_callback) or trainer.strategy.broadcast(default_folder(trainer))
+        folder = dirpath_of(trainer.checkpoint_callback) or trainer.strategy.broadcast(last_resort_folder(trainer))
         path = os.path.join(folder, FILE_NAME)
         if trainer.weights_are_fit_to_save():
+            trainer.run.writer.finish_write_before_last_save()
             trainer.save_checkpoint(path)
             trainer.strategy.checkpoint_io.teardown()
             trainer.say(f'Told to end at step {trainer.global_step}. Saved {path}; resume with ckpt_path="last".')
+        if trainer.is_global_zero:  # After the checkpoint, since a slow logger could use up the time that is left.
+            save_all(trainer.loggers)
         if requeue and trainer.is_global_zero:
             trainer.say(slurm.requeue())  # Only now, because Slurm then sends SIGTERM to every rank.
         trainer.strategy.barrier()

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy
 
 from torchere.checkpoint_format import HEADER, with_plain_keys
 from torchere.configs import to_builtin
-from torchere.errors import CheckpointError
+from torchere.errors import CheckpointError, RankError
 from torchere.hyperparameters import checkpoint_entries
+from torchere.loggers.writing import save_all
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
 from torchere.trainer.checkpointing.finite_weights import non_finite_weights
@@ -31,6 +33,9 @@ class CheckpointWriter:
         """The hyperparameters before training could change them."""
         self.is_collecting = False
         """Whether the ``on_save_checkpoint`` hooks are under way."""
+        self._undo: Callable[[], None] | None = None
+        """Takes back a callback's record of the checkpoint that is being written in the background."""
+        self._write_has_failed = False
 
     def collect(self, weights_only: bool) -> dict[str, Any]:
         """All ranks call this together."""
@@ -75,19 +80,58 @@ class CheckpointWriter:
 
     def save(self, path: Location, weights_only: bool, storage_options: Any) -> None:
         """Rank 0 writes. The others wait for it, and share its error if it fails."""
-        trainer, checkpoint = self._trainer, self.collect(weights_only)
+        trainer = self._trainer
+        self.finish_write()
+        checkpoint = self.collect(weights_only)
+        with self._sharing_failure():
+            if trainer.is_global_zero and not trainer.run.preemption.is_saving:  # Then the logs come second.
+                save_all(trainer.loggers)  # So that the logs reach as far as the checkpoint does.
+            trainer.strategy.save_checkpoint(checkpoint, os.fspath(path), storage_options)
+
+    @contextmanager
+    def _sharing_failure(self) -> Iterator[None]:
+        """If the block raises on rank 0, all ranks raise."""
         failure = None
         try:
-            for logger in trainer.loggers if trainer.is_global_zero else ():
-                logger.save()  # So that the logs reach as far as the checkpoint does.
-            trainer.strategy.save_checkpoint(checkpoint, os.fspath(path), storage_options)
+            yield
         except Exception as error:
             failure = str(error)
             raise
         finally:
-            failure = trainer.strategy.broadcast(failure)
+            failure = self._trainer.strategy.broadcast(failure)
         if failure is not None:
             raise CheckpointError(failure)
+
+    def undo_if_write_fails(self, undo: Callable[[], None]) -> None:
+        """All ranks call this after a save, which may still be under way in the background."""
+
+        def on_failure() -> None:  # On rank 0, whoever has waited for the write. The others learn it in finish_write.
+            self._write_has_failed = True
+            undo()
+
+        if self._trainer.strategy.checkpoint_io._report_failure_to(on_failure):
+            self._undo, self._write_has_failed = undo, False
+
+    def finish_write(self) -> None:
+        """Wait for the write of ``undo_if_write_fails``, and raise if it failed. All ranks call this together."""
+        strategy, undo, self._undo = self._trainer.strategy, self._undo, None
+        if undo is None:
+            return
+        with self._sharing_failure():
+            try:
+                strategy.checkpoint_io.teardown()
+            finally:
+                if strategy.broadcast(self._write_has_failed):
+                    undo()
+
+    def finish_write_before_last_save(self) -> None:
+        """The run is ending, and the failure of an earlier write must not prevent the save that keeps its work."""
+        try:
+            self.finish_write()
+        except RankError:
+            raise
+        except Exception as error:
+            self._trainer.say(f"An earlier checkpoint was not written: {error}")
 
     def save_alone(self, path: Location, weights_only: bool, storage_options: Any) -> None:
         """For rank 0 after a run, when the other ranks do not join in."""
