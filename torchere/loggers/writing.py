@@ -27,7 +27,7 @@ class surviving_failure:
     def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> bool:
         if not isinstance(error, Exception) or isinstance(error, _NOT_THE_LOGGERS):
             return False
-        reported = getattr(self._logger, "_reported_failures", ())
+        reported = vars(self._logger).get("_reported_failures", ())
         if (failure := f"could not {self._action} ({type(error).__name__}") not in reported:
             vars(self._logger)["_reported_failures"] = (*reported, failure)
             warn(

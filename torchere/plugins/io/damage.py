@@ -57,15 +57,14 @@ def is_about_the_archive(error: BaseException) -> bool:
 
 
 @contextmanager
-def reading(file: IO[bytes], start: int, length: int | None = None) -> Iterator[IO[bytes]]:
-    """A part of the file, as a file of its own.
+def reading(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """The file from its present position on, as a file of its own.
 
     zipfile and torch report a lost connection as a bad archive. If a read has failed, its error is raised instead.
     """
-    if length is None:
-        file.seek(0, os.SEEK_END)
-        length = file.tell() - start
-    part = _Part(file, start, length)
+    start = file.tell()
+    file.seek(0, os.SEEK_END)
+    part = _Part(file, start, file.tell() - start)
     try:
         yield io.BufferedReader(part)
     finally:

@@ -116,7 +116,7 @@ def write_whole(system: Any, path: str, write: Callable[[IO[bytes]], Any], unfin
     """
 
     def attempt(plain: Any) -> None:
-        if "s3" in plain.protocol:
+        if "s3" in ([plain.protocol] if isinstance(plain.protocol, str) else plain.protocol):
             _upload(plain, path, write)
         else:
             _write_and_rename(plain, path, write, unfinished)

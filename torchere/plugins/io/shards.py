@@ -60,6 +60,9 @@ def write(checkpoint: dict[str, Any], folder: str, group: Any) -> dict[str, Any]
             aliases = {first: others for first, *others in names.values() if others}
             rest["shards_checksum"] = _finish_index(system, f"{inner}/{_INDEX}", aliases)
     except Exception as error:
+        if dist.get_rank(group) == 0:
+            with suppress(Exception):  # On a full disk, what was written would keep the next save from fitting.
+                system.rm(inner, recursive=True)
         raise CheckpointError(f"Could not write {folder}: {error}. Any earlier checkpoint is unchanged.") from error
     return rest
 
@@ -104,24 +107,20 @@ def read(checkpoint: dict[str, Any], path: Location, allocate: Callable[[Tensor]
         return checkpoint
     import torch.distributed.checkpoint as dcp
 
+    from torchere.plugins.io.shard_reader import CheckingReader
+
     folder = os.path.join(os.path.dirname(path), checkpoint.pop("shards"))
     checksum = checkpoint.pop("shards_checksum", None)
     wanted = {name for name, leaf in leaves(checkpoint, "") if isinstance(leaf, Tensor) and leaf.is_meta}
     filled: dict[str, Any] = map_tensors(checkpoint, lambda tensor: allocate(tensor) if tensor.is_meta else tensor)
     targets = {name: leaf for name, leaf in leaves(filled, "") if name in wanted}
     system, inner = file_system(folder)
-
-    def load(plain: Any) -> None:
-        _check_pieces(plain, inner, _read_index(plain, inner, checksum), targets)
-        with _calling_torch():
-            dcp.load(targets, checkpoint_id=folder, no_dist=True)
-
     try:
-        with_retries(system, load)
+        reader = CheckingReader(system, inner, _read_index(system, inner, checksum))
+        with _calling_torch():
+            dcp.load(targets, storage_reader=reader, no_dist=True)
     except Exception as error:
-        if not isinstance(error, (FileNotFoundError, damage.DamagedCheckpoint)) and not damage.is_about_the_archive(
-            error
-        ):
+        if not isinstance(error, (FileNotFoundError, damage.DamagedCheckpoint)):
             raise CheckpointError(f"Could not read the tensors of {path} from {folder}: {error}") from error
         raise damage.DamagedCheckpoint(
             f"The tensors of {path} are in {folder}, which is missing or damaged. Copy the two together. {error}"
@@ -138,22 +137,6 @@ def _read_index(system: Any, folder: str, checksum: int | None) -> Any:
         return _IndexChecker(io.BytesIO(content)).load()
     except Exception as error:
         raise damage.damaged(_INDEX, str(error)) from error
-
-
-def _check_pieces(system: Any, folder: str, index: Any, targets: dict[str, Any]) -> None:
-    """Only the pieces that this rank is about to read."""
-    from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
-
-    spans: dict[str, set[tuple[int, int]]] = {}
-    for item in create_default_local_load_plan(targets, index).items:
-        place = index.storage_data[item.storage_index]
-        spans.setdefault(place.relative_path, set()).add((place.offset, place.length))
-    for name, of_file in spans.items():
-        with system.open(f"{folder}/{name}", "rb") as file:
-            for start, length in sorted(of_file):
-                with damage.reading(file, start, length) as piece:
-                    if not damage.check_archive(piece, name):
-                        raise damage.damaged(name, f"no tensor at byte {start}")
 
 
 class _IndexChecker(pickle.Unpickler):

@@ -68,7 +68,7 @@ def read_checkpoint(
     file: IO[bytes], weights_only: bool | None, name: object, local_path: str | None = None
 ) -> dict[str, Any]:
     """From an open file, which errors call ``name``. With its ``local_path`` it may be mapped."""
-    with damage.reading(file, file.tell()) as content:
+    with damage.reading(file) as content:
         is_checked = damage.check_archive(content, name)
         if local_path and (in_file := mapped.try_to_map(local_path, weights_only is not False)):
             return in_file

@@ -87,15 +87,13 @@ def _load(trainer: Trainer, weights_only: bool | None, path: str, check: bool = 
 
 def _read_on_all_ranks(strategy: TrainingTypePlugin, path: str, weights_only: bool | None) -> dict[str, Any]:
     """If any rank finds the file damaged or missing, all raise. Each may have a copy, or a shard, of its own."""
-    failure: Exception | None = None
+    purpose = "reading the checkpoint"
     try:
         checkpoint: dict[str, Any] = mapped.load_lazily(partial(strategy.load_checkpoint, path, weights_only))
     except (DamagedCheckpoint, FileNotFoundError) as error:
-        failure = error
-    of_ranks = strategy.gather_objects([] if failure is None else [str(failure)], "reading the checkpoint")
-    if failure is not None:
-        raise failure
-    for rank, problems in enumerate(of_ranks):
+        strategy.gather_objects([str(error)], purpose)
+        raise
+    for rank, problems in enumerate(strategy.gather_objects(list[str](), purpose)):
         if problems:
             raise DamagedCheckpoint(f"On rank {rank}: {problems[0]}")
     return checkpoint
