@@ -157,3 +157,20 @@ def test_tensorboard_writes_again_once_there_is_room():
     logger.log_metrics({"a": 3}, 3)
     logger.finalize("success")
     assert [event.value for event in events.EventAccumulator(logger.log_dir).Reload().Scalars("a")] == [1, 3]
+
+
+def test_a_killed_tensorboard_logger_leaves_what_it_had_saved():
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    pytest.importorskip("torch.utils.tensorboard")
+    logger = TensorBoardLogger("logs", version=0)
+    if not (child := os.fork()):
+        try:
+            for step in range(200):
+                logger.log_metrics({"a": step}, step)
+                if step == 99:
+                    logger.save()
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    values = [event.value for event in events.EventAccumulator(logger.log_dir).Reload().Scalars("a")]
+    assert len(values) >= 100 and values == list(range(len(values)))
