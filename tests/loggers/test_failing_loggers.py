@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import signal
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -147,13 +148,16 @@ def test_a_killed_logger_leaves_readable_files():
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_tensorboard_writes_again_once_there_is_room():
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    earlier = set(threading.enumerate())
     (logger := TensorBoardLogger("logs")).log_metrics({"a": 1}, 1)
+    (writing,) = set(threading.enumerate()) - earlier
     logger.save()
     with files_limited_to(1), pytest.raises(OSError, match="too large"):
         while True:  # Its thread finds out in its own time.
             with suppress(OSError):
                 logger.log_metrics({"lost": 0}, 2)
             logger.save()
+    writing.join()  # Or pytest would report its error under the next test.
     logger.log_metrics({"a": 3}, 3)
     logger.finalize("success")
     assert [event.value for event in events.EventAccumulator(logger.log_dir).Reload().Scalars("a")] == [1, 3]
