@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import pickle
+from argparse import Namespace
 from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
@@ -23,6 +24,8 @@ from torchere.alias import names
 
 from reference import Net, assert_same_weights, loader, plain_loop, trainer
 
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoints will pickle these modules")
+
 
 def test_every_name_of_every_spelling_resolves():
     for root, table in names.ROOTS.items():
@@ -34,7 +37,7 @@ def test_every_name_of_every_spelling_resolves():
 
 
 def test_what_torchere_lacks_is_never_taken_from_the_real_package():
-    assert importlib.util.find_spec("lightning.pytorch.loops") is None
+    assert importlib.util.find_spec("lightning.pytorch.serve") is None
     with pytest.raises(ImportError):
         from lightning.pytorch.callbacks import Nothing  # noqa: F401
     assert import_module("lightning_utilities").__file__  # torchmetrics needs that package.
@@ -60,6 +63,8 @@ def test_calling_it_again_does_nothing(capsys):
 
 
 def test_a_callback_is_pickled_under_lightnings_name():
+    bars = [pl.callbacks.TQDMProgressBar(), pl.callbacks.RichProgressBar()]
+    assert b"torchere" not in pickle.dumps([*bars, EarlyStopping("loss"), ModelCheckpoint()])
     pickled = pickle.dumps(EarlyStopping("loss", patience=7), protocol=2)
     assert b"lightning.pytorch.callbacks.early_stopping" in pickled and b"torchere" not in pickled
     assert pickle.loads(pickled).patience == 7
@@ -338,3 +343,77 @@ def test_the_bars_on_tqdm_and_rich(bar, shown, capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert [text for text in (*shown, "said", "Predicting") if text not in printed] == []
     assert type(pickle.loads(pickle.dumps(bar))) is type(bar)
+
+
+def test_max_epochs_is_settled_by_fit():
+    fitting = trainer(max_epochs=None, max_steps=1)
+    assert fitting.max_epochs is None
+    fitting.fit(Net(), loader())
+    assert (fitting.max_epochs, fitting.global_step) == (-1, 1)
+    (fitting := trainer(max_epochs=None, limit_train_batches=0)).fit(Net(), loader())
+    assert fitting.max_epochs == 1000
+
+
+def test_the_arguments_of_the_first_fsdp():
+    precision = pl.plugins.FSDPPrecision("bf16-mixed").mixed_precision_config
+    strategy = pl.strategies.FSDPStrategy(
+        sharding_strategy="shard_grad_op",
+        mixed_precision=precision,
+        use_orig_params=True,
+        activation_checkpointing=nn.Tanh,
+    )
+    assert strategy.shard_options["reshard_after_forward"] is False
+    assert strategy.shard_options["mp_policy"].param_dtype is torch.bfloat16
+    assert strategy.activation_checkpointing_policy is nn.Tanh
+    with pytest.raises(torchere.ConfigurationError, match=r'NO_SHARD.*"ddp"'):
+        pl.strategies.FSDPStrategy(sharding_strategy="NO_SHARD")
+
+
+def test_each_part_of_a_combination_has_its_count():
+    class Combining(Net):
+        def test_step(self, batch, batch_idx): ...
+
+    testing = trainer()
+    testing.test(Combining(), pl.utilities.CombinedLoader([loader(4), loader(8)], "max_size"))
+    assert testing.num_test_batches == [6, 3]
+
+
+def test_a_module_among_the_hyperparameters_is_named():
+    class Holding(Net):
+        def __init__(self, part, width):
+            super().__init__()
+            self.save_hyperparameters()
+
+    with pytest.warns(UserWarning, match=r"ignore=\['part'\]"):
+        assert Holding(nn.Tanh(), 3).hparams.width == 3
+
+
+def test_the_functions_that_other_projects_loggers_import():
+    from lightning.fabric.utilities import logger
+    from lightning.pytorch.loggers.utilities import _scan_checkpoints
+
+    params = logger._sanitize_callable_params(logger._convert_params(Namespace(net={"width": 2}, layer=nn.Tanh)))
+    flat = logger._add_prefix(logger._flatten_dict(params, "."), "run", "-")
+    assert flat == {"run-net.width": 2, "run-layer": "Tanh"}
+    trainer(callbacks=(saving := ModelCheckpoint(save_last=True)), enable_checkpointing=True).fit(Net(), loader())
+    found = _scan_checkpoints(saving, {})
+    assert {kind: path for _, path, _, kind in found} == {
+        "best": saving.best_model_path,
+        "latest": saving.last_model_path,
+    }
+    assert _scan_checkpoints(saving, {path: time for time, path, *_ in found}) == []
+
+
+def test_an_override_of_load_from_checkpoint_that_uses_lightnings_functions():
+    from lightning.fabric.utilities.cloud_io import _load
+    from lightning.pytorch.core.saving import _load_from_checkpoint
+
+    class Own(Net):
+        @classmethod
+        def load_from_checkpoint(cls, path):
+            return _load_from_checkpoint(cls, path, "cpu", None, True, dropout=_load(path, "cpu")["epoch"] / 2)
+
+    (fitting := trainer()).fit(trained := Own(), loader())
+    fitting.save_checkpoint("saved.ckpt")
+    assert_same_weights(loaded := Own.load_from_checkpoint("saved.ckpt"), trained)
+    assert loaded.net[2].p == 0.5
