@@ -116,7 +116,10 @@ class TensorBoardLogger(VersionedLogger):
 
             self.claim_folder()
             self._uploads = is_remote(file_system(self.log_dir)[0])
-            self._writer = (UploadingWriter if self._uploads else SummaryWriter)(self.log_dir, **self._writer_options)
+            if self._uploads:
+                self._writer = UploadingWriter(self.log_dir, self._writer_options)
+            else:
+                self._writer = SummaryWriter(self.log_dir, **self._writer_options)
         return self._writer
 
     def open(self, ranks: Ranks) -> None:

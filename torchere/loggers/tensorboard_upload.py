@@ -17,7 +17,7 @@ class UploadingWriter(SummaryWriter):
     TensorBoard itself would append to the remote file, or reach S3 through a client that lacks fsspec's settings.
     """
 
-    def __init__(self, url: str, **options: Any) -> None:
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
         self._url, self._folder = url, Path(tempfile.mkdtemp(prefix="torchere-events-"))
         self._uploaded_sizes: dict[Path, int] = {}
         self._flushed_at = time.monotonic()
