@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PYTHON314 ?= python3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
 XLA_PINS := torch==2.9.0 torch_xla==2.9.0
@@ -6,7 +7,7 @@ XLA_PINS := torch==2.9.0 torch_xla==2.9.0
 # Two files at a time. The cases of one file share their launches.
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-heavy test-libraries test-gpu test-xla lint bench gpu-check bytecode
+.PHONY: demo test test-heavy test-libraries test-gpu test-xla test-py314 lint bench gpu-check bytecode
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py --accelerator cpu --strategy dp --precision 16 --devices 2
@@ -33,13 +34,25 @@ test-xla: $(VENV)-xla/.installed bytecode
 	$(VENV)-xla/bin/python -m pytest -m "xla or not processes" $(PARALLEL) $(PYTEST_ARGS)
 
 $(VENV)-xla/.installed: pyproject.toml $(VENV)-xla/.torch
-	$(VENV)-xla/bin/python -m pip install --quiet $(XLA_PINS) --editable ".[test]"
+	$(VENV)-xla/bin/python -m pip install --quiet $(XLA_PINS) --editable ".[xla,test-core]"
 	touch $@
 
 # Apart from the rest, so that CI can install these large wheels while it does other things.
 $(VENV)-xla/.torch:
 	$(PYTHON) -m venv $(VENV)-xla
 	$(VENV)-xla/bin/python -m pip install --quiet $(XLA_PINS)
+	touch $@
+
+# The newest Python, whose loaders start their workers from a fork server: the quick tests, and those of pre-emption.
+test-py314: $(VENV)-py314/.installed
+	$(VENV)-py314/bin/python -m compileall -q torchere tests
+	$(VENV)-py314/bin/python -m pytest -m "not processes or (preemption and not heavy)" $(PARALLEL) $(PYTEST_ARGS)
+
+# If that Python has a torch already, it is used, and no other is downloaded.
+$(VENV)-py314/.installed: pyproject.toml
+	$(PYTHON314) -c 'import sys; assert sys.version_info[:2] == (3, 14), "Set PYTHON314 to a Python 3.14."'
+	$(PYTHON314) -m venv --system-site-packages $(VENV)-py314
+	$(VENV)-py314/bin/python -m pip install --quiet --editable ".[test-core]"
 	touch $@
 
 # Where PYTHONDONTWRITEBYTECODE is set, each of the tests' many processes would otherwise compile the source again.

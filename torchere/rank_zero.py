@@ -1,11 +1,12 @@
 """Running code on the first rank alone."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch.distributed as dist
+
+from torchere.launcher_variables import launchers_rank
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,8 +20,7 @@ class _RankZeroOnly:
         """This process's global rank. Before the ranks have met, it is what their launcher says."""
         if dist.is_available() and dist.is_initialized():
             return dist.get_rank()
-        variables = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
-        return next((int(os.environ[name]) for name in variables if name in os.environ), 0)
+        return launchers_rank()
 
     def __call__(self, function: Callable[P, T], default: T | None = None) -> Callable[P, T | None]:
         @functools.wraps(function)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchere.accelerators import reuse
+from torchere.accelerators import lone_copies, reuse
 from torchere.accelerators.base import Accelerator
 from torchere.configs import to_builtin
 from torchere.errors import ConfigurationError
@@ -39,16 +39,18 @@ def select(
     if chosen is None:
         chosen, reasons["accelerator"] = _best_accelerator(training_type)
     if not chosen.is_available():
-        usable = [name for name, cls in _accelerator_classes().items() if cls.is_available()]
+        usable = [name for name, cls in _accelerator_classes().items() if _is_usable(cls)]
         raise ConfigurationError(
             f"accelerator={chosen.accelerator_name!r}: this process sees no {chosen.device_type} device. "
             f"{chosen.how_to_get}, or choose from: auto, {', '.join(usable)}."
         )
-    if training_type is None:
+    if is_automatic := training_type is None:
         environment = given.build("cluster environment") or detect_environment()
         name, reasons["strategy"] = _best_strategy(chosen, wanted, num_nodes, environment)
         training_type = reuse.as_given(StrategyRegistry.get(name))
     given.attach_to(training_type)
+    if is_automatic or training_type.cluster_environment:  # To name a strategy of one process is to ask for that.
+        lone_copies.refuse(training_type, given.build("cluster environment"), num_nodes)
     precision_plugin = given.build("precision", chosen.precision_alias) or StrategyRegistry.get("32-true")
 
     chosen.compose(training_type, precision_plugin, _resolve_devices(chosen, training_type, wanted), num_nodes)
@@ -154,6 +156,13 @@ def _parse_devices(devices: Devices) -> int | list[int] | None:
 def _accelerator_classes() -> dict[str, Any]:
     entries = map(StrategyRegistry.entry, StrategyRegistry.available_accelerators())
     return {entry.name: entry.cls for entry in entries}
+
+
+def _is_usable(accelerator: type[Accelerator]) -> bool:
+    try:
+        return accelerator.is_available()
+    except ConfigurationError:  # Its library is broken, which must not hide the error about another accelerator.
+        return False
 
 
 def _best_accelerator(training_type: TrainingTypePlugin | None) -> tuple[Accelerator, str]:

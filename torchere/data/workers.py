@@ -6,7 +6,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,26 +22,42 @@ class _Worker(CheckedProcess):
     """
 
     def start(self) -> None:
-        # They are held back until the worker has its handlers. A fork server would pass that on to all its children.
-        held = [] if self.start_method == "forkserver" else [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN]
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
-        try:
+        with _signals_held_back():  # Until the worker has its handlers.
             super().start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def launch(self) -> Any:
+        if self.start_method != "forkserver":
+            return super().launch()
+        # The server must outlast the signals too, or its workers would count as dead. The program's own server
+        # cannot hold them back, since nothing that it starts could then be terminated.
+        from torchere.internals.fork_server import FromSecondServer
+
+        return FromSecondServer(self)
 
     def terminate(self) -> None:
         if self.pid and self.exitcode is None:
             os.kill(self.pid, signal.SIGRTMIN)
 
     def run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
         threading.Thread(target=_exit_with_rank, args=(os.getppid(),), name="torchere-rank", daemon=True).start()
         super().run()
 
 
+@contextmanager
+def _signals_held_back() -> Iterator[None]:
+    """A process that this thread starts meanwhile begins with these signals blocked."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _exit_with_rank(parent: int) -> None:
-    while os.getppid() == parent and not signal.sigtimedwait([signal.SIGRTMIN], 0.5):
+    """The parent may be a fork server, which lives as long as its workers. So the rank is watched as well."""
+    rank = multiprocessing.parent_process()
+    assert rank is not None
+    while os.getppid() == parent and rank.is_alive() and not signal.sigtimedwait([signal.SIGRTMIN], 0.5):
         pass
     os._exit(0)
 
@@ -52,6 +69,11 @@ def worker_context(given: Any) -> Any:
     stock, own = given or multiprocessing.get_context(), multiprocessing.context
     if type(stock) not in (own.DefaultContext, own.ForkContext, own.ForkServerContext, own.SpawnContext):
         return given
+    if stock.get_start_method() != "fork":
+        from multiprocessing import resource_tracker
+
+        with _signals_held_back():  # The loader's queues would start this process, which ignores only SIGTERM.
+            resource_tracker.ensure_running()
     context: Any = copy.copy(stock)
     context.Process = partial(_Worker, stock.get_start_method())
     return context

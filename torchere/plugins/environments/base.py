@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from torchere.errors import ConfigurationError
+from torchere.launcher_variables import number
 
 
 class ClusterEnvironment(ABC):
@@ -71,6 +72,19 @@ class ClusterEnvironment(ABC):
         """Connect to the key-value store through which the ranks find each other. Rank 0 serves it."""
         is_server = self.global_rank() == 0
         return dist.TCPStore(self.main_address, self.main_port, self.world_size(), is_server, timeout)
+
+
+def required_text(environment: ClusterEnvironment, name: str, fix: str) -> str:
+    if not os.environ.get(name):
+        raise ConfigurationError(f"{type(environment).__name__} needs the variable {name}, which is not set. {fix}")
+    return os.environ[name]
+
+
+def required_number(environment: ClusterEnvironment, name: str, fix: str) -> int:
+    if (value := number(name)) is None:
+        text = required_text(environment, name, fix)
+        raise ConfigurationError(f"{type(environment).__name__} needs a whole number, but {name}={text!r}. {fix}")
+    return value
 
 
 def port_of_job(job: str) -> int:

@@ -8,12 +8,11 @@ from typing import Any
 import torch.distributed as dist
 
 from torchere.errors import ConfigurationError
+from torchere.launcher_variables import PARENT_PID as PARENT_PID
 from torchere.plugins.environments.base import ClusterEnvironment
 
-PARENT_PID = "TORCHERE_PARENT_PID"
-"""Set in the ranks that torchere starts."""
-
 _has_started_ranks = False
+_has_been_a_node = False
 
 
 class LocalEnvironment(ClusterEnvironment):
@@ -80,6 +79,8 @@ class LocalEnvironment(ClusterEnvironment):
 
     def reserve_port(self) -> None:
         """Take a free port and keep it, so that no other job can get it before rank 0 does."""
+        global _has_been_a_node
+        _has_been_a_node |= self._num_nodes > 1
         if self._num_nodes == 1 < self._ranks_per_node:
             self.listener = socket.create_server((self.main_address, int(os.environ.get("MASTER_PORT", 0))))
             self._port = self.listener.getsockname()[1]
@@ -110,3 +111,8 @@ class LocalEnvironment(ClusterEnvironment):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"listener": None}
+
+
+def has_been_a_node() -> bool:
+    """Whether this process has started ranks for a job of several nodes, which accounts for its ``NODE_RANK``."""
+    return _has_been_a_node

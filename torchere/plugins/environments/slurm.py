@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 from torchere import argument_checks as check
+from torchere.launcher_variables import counts_several, number
 from torchere.plugins.environments.base import ClusterEnvironment, port_of_job
 
 _FIRST_RESERVED_STEP = 0xFFFFFFF0  # From here up, step ids mean batch scripts and interactive shells.
@@ -23,12 +24,7 @@ class SLURMEnvironment(ClusterEnvironment):
 
     @staticmethod
     def detect() -> bool:
-        # A batch script or a shell in an allocation has SLURM_NTASKS too, but is a single process.
-        step = os.environ.get("SLURM_STEP_ID", "")
-        started_by_srun = step.isdigit() and int(step) < _FIRST_RESERVED_STEP
-        has_other_tasks = int(os.environ.get("SLURM_NTASKS", 1)) > 1
-        is_a_terminal = "SLURM_PTY_PORT" in os.environ
-        return started_by_srun and has_other_tasks and not is_a_terminal
+        return _is_task_of_srun() and counts_several("SLURM_NTASKS")
 
     @property
     def main_address(self) -> str:
@@ -62,6 +58,16 @@ class SLURMEnvironment(ClusterEnvironment):
         return [int(tasks) for tasks, repeats in runs for _ in range(int(repeats or 1))]
 
 
+def _is_task_of_srun() -> bool:
+    step, is_a_terminal = number("SLURM_STEP_ID"), "SLURM_PTY_PORT" in os.environ
+    return step is not None and step < _FIRST_RESERVED_STEP and not is_a_terminal
+
+
+def is_shell_of_allocation() -> bool:
+    """A batch script or an interactive shell is a single process, though it has the variables of a first task."""
+    return "SLURM_JOB_ID" in os.environ and not _is_task_of_srun()
+
+
 def first_host(node_list: str) -> str:
     """``r[1-2]n[03-04],x`` begins with ``r1n03``."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
@@ -69,12 +75,18 @@ def first_host(node_list: str) -> str:
 
 def can_requeue() -> bool:
     """Whether this process is part of a Slurm job, however it was started within it."""
-    return "SLURM_JOB_ID" in os.environ
+    return "SLURM_JOB_ID" in os.environ and hasattr(signal, "SIGUSR1")
+
+
+def _this_job_alone() -> str:
+    """Each task of an array has an id of its own, but for one, whose id is the array's and so means all tasks."""
+    job, task = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{job}_{task}" if task and os.environ.get("SLURM_ARRAY_JOB_ID") == job else job
 
 
 def requeue() -> str:
     """Put this job back in the queue, and say how that went."""
-    job = os.environ["SLURM_JOB_ID"]  # Each task of an array has an id of its own.
+    job = _this_job_alone()
     try:
         done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
