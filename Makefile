@@ -3,6 +3,7 @@ PYTHON314 ?= python3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
 XLA_PINS := torch==2.9.0 torch_xla==2.9.0
+PREEMPTION_TESTS := tests/trainer/checkpointing/test_preemption.py tests/data/test_worker_signals.py
 
 # Two files at a time. The cases of one file share their launches.
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
@@ -46,7 +47,8 @@ $(VENV)-xla/.torch:
 # The newest Python, whose loaders start their workers from a fork server: the quick tests, and those of pre-emption.
 test-py314: $(VENV)-py314/.installed
 	$(VENV)-py314/bin/python -m compileall -q torchere tests
-	$(VENV)-py314/bin/python -m pytest -m "not processes or (preemption and not heavy)" $(PARALLEL) $(PYTEST_ARGS)
+	$(VENV)-py314/bin/python -m pytest -m "not processes" $(PARALLEL) $(PYTEST_ARGS)
+	$(VENV)-py314/bin/python -m pytest -m "processes and not heavy" --numprocesses=2 $(PREEMPTION_TESTS) $(PYTEST_ARGS)
 
 # If that Python has a torch already, it is used, and no other is downloaded.
 $(VENV)-py314/.installed: pyproject.toml

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ import torch
 import simulated_gpu
 from clusters import two_node_slurm
 from gpu_probes import no_races
-from jobs import FOLDERS
+from jobs import FOLDERS, TESTS
 
 sys.path += FOLDERS
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
@@ -19,6 +20,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or torch_xla may ask a cloud's metadat
 vars(sys.modules["__main__"]).setdefault("__file__", pytest.__file__)  # A worker of pytest-xdist is no notebook.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background of a shell, jobs would ignore Ctrl-C.
 torch.set_num_threads(1)  # The models are tiny, and one thread gives the same bits as a rank.
+# From Python 3.14 on, workers come from a fork server. Each would otherwise take seconds to import these.
+if sys.version_info >= (3, 14):
+    multiprocessing.set_forkserver_preload(["quick_start", "reference", "pytest"])
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +48,19 @@ def registry():
 def slurm():
     with two_node_slurm() as cluster:
         yield cluster
+
+
+class _ModuleOfCLITests(pytest.Module):
+    def collect(self):
+        pytest.importorskip("jsonargparse")
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """These files import the CLI at their top, so they are skipped whole where its extra is not installed."""
+    if module_path.parent == TESTS / "cli" or module_path == TESTS / "internals" / "test_lightning_cli_names.py":
+        return _ModuleOfCLITests.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -6,12 +6,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchere.data.forking import CheckedProcess
+from torchere.data.forking import CheckedProcess, signals_held_back, start_resource_tracker
 from torchere.seed import reseed_for
 
 
@@ -21,18 +20,11 @@ class _Worker(CheckedProcess):
     So a worker lets those signals pass, and its rank ends it with another. It also ends with its rank.
     """
 
+    keeps_signals_blocked = True
+
     def start(self) -> None:
-        with _signals_held_back():  # Until the worker has its handlers.
+        with signals_held_back():  # Until the worker has its handlers.
             super().start()
-
-    def launch(self) -> Any:
-        if self.start_method != "forkserver":
-            return super().launch()
-        # The server must outlast the signals too, or its workers would count as dead. The program's own server
-        # cannot hold them back, since nothing that it starts could then be terminated.
-        from torchere.internals.fork_server import FromSecondServer
-
-        return FromSecondServer(self)
 
     def terminate(self) -> None:
         if self.pid and self.exitcode is None:
@@ -41,16 +33,6 @@ class _Worker(CheckedProcess):
     def run(self) -> None:
         threading.Thread(target=_exit_with_rank, args=(os.getppid(),), name="torchere-rank", daemon=True).start()
         super().run()
-
-
-@contextmanager
-def _signals_held_back() -> Iterator[None]:
-    """A process that this thread starts meanwhile begins with these signals blocked."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _exit_with_rank(parent: int) -> None:
@@ -70,10 +52,7 @@ def worker_context(given: Any) -> Any:
     if type(stock) not in (own.DefaultContext, own.ForkContext, own.ForkServerContext, own.SpawnContext):
         return given
     if stock.get_start_method() != "fork":
-        from multiprocessing import resource_tracker
-
-        with _signals_held_back():  # The loader's queues would start this process, which ignores only SIGTERM.
-            resource_tracker.ensure_running()
+        start_resource_tracker()  # Before the loader's queues do.
     context: Any = copy.copy(stock)
     context.Process = partial(_Worker, stock.get_start_method())
     return context

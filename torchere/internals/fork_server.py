@@ -26,7 +26,7 @@ class FromSecondServer(popen_forkserver.Popen):
     _fds: list[int]
 
     def _launch(self, process: BaseProcess) -> None:
-        message = self._pickled(process)  # First, because it adds to the descriptors that the child gets.
+        message = _pickled(process, self)  # First, because it adds to the descriptors that the child gets.
         self.sentinel, to_child = _server_of(os.getpid()).connect_to_new_process(self._fds)
         # The child takes the end of this pipe for the end of its parent, so it stays open as long as this handle.
         self.finalizer = util.Finalize(self, util.close_fds, (to_child, self.sentinel))  # type: ignore[attr-defined]
@@ -34,13 +34,14 @@ class FromSecondServer(popen_forkserver.Popen):
             pipe.write(message)
         self.pid = forkserver.read_signed(self.sentinel)
 
-    def _pickled(self, process: BaseProcess) -> memoryview:
-        """What a child reads: how to become like its parent, and then what to run."""
-        buffer = io.BytesIO()
-        context.set_spawning_popen(self)  # Queues and locks can be pickled only for a process that is being started.
-        try:
-            for part in (spawn.get_preparation_data(process.name), process):
-                reduction.dump(part, buffer)
-        finally:
-            context.set_spawning_popen(None)
-        return buffer.getbuffer()
+
+def _pickled(process: BaseProcess, handle: FromSecondServer) -> memoryview:
+    """What a child reads: how to become like its parent, and then what to run."""
+    buffer = io.BytesIO()
+    context.set_spawning_popen(handle)  # Queues and locks can be pickled only for a process that is being started.
+    try:
+        for part in (spawn.get_preparation_data(process.name), process):
+            reduction.dump(part, buffer)
+    finally:
+        context.set_spawning_popen(None)
+    return buffer.getbuffer()

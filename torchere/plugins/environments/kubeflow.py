@@ -12,7 +12,9 @@ from torchere.plugins.environments.process_group import ProcessGroupEnvironment
 from torchere.plugins.environments.slurm import is_shell_of_allocation
 
 _WHO_SETS_IT = "A PyTorchJob sets it if it has a Master replica. One with an elasticPolicy must run torchrun."
-_USE_TORCHRUN = "For several ranks in a pod, make its command `torchrun train.py`, which reads the job's PET_ variables."
+_USE_TORCHRUN = (
+    "For several ranks in a pod, make its command `torchrun train.py`, which reads the job's PET_ variables."
+)
 
 _has_met_other_pods = False
 
