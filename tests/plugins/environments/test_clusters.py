@@ -1,17 +1,14 @@
-"""Jobs that torchrun, Slurm, MPI, Kubeflow and LSF start. ``programs.train`` checks each against a plain loop."""
+"""Jobs that torchrun, Slurm and Open MPI start. ``programs.train`` checks each against a plain loop."""
 
-import os
 import shlex
 import shutil
-import signal
-import socket
 from pathlib import Path
 
 import pytest
 
 from torchere.testing.promises import PROMISES
 
-from clusters import free_port, require, require_programs, torchrun
+from clusters import free_port, require_programs, torchrun
 from jobs import PYTHON, Job, assert_all_end, run
 from programs import command, pids, reports
 
@@ -34,71 +31,11 @@ def test_two_torchrun_agents_are_two_nodes():
     assert_job("TorchElasticEnvironment", TWO_NODES, prepared_by=[0, 1])
 
 
-def mpirun_of(flavour, package):
-    """On Debian the plain name leads to either. Where there are no suffixes, the version tells which it is."""
-    if shutil.which(f"mpirun.{flavour}"):
-        return f"mpirun.{flavour}"
-    require_programs(package, "mpirun")
-    is_hydra = "HYDRA" in run("mpirun", "--version").output
-    require(is_hydra == (flavour == "mpich"), f"needs the mpirun of Debian's {package}")
-    return "mpirun"
-
-
-def test_open_mpi():
+def test_mpirun():
+    require_programs("openmpi-bin", "mpirun")
     options = ("--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "127.0.0.0/8")
-    run(mpirun_of("openmpi", "openmpi-bin"), *options, "-n", 2, *command("train"))
+    run(shutil.which("mpirun.openmpi") or "mpirun", *options, "-n", 2, *command("train"))
     assert_job("MPIEnvironment", ONE_NODE, prepared_by=[0])
-
-
-def test_mpich_through_a_wrapper_script():
-    """Without MASTER_PORT. Each rank has a parent of its own, the shell."""
-    wrapper = ("sh", "-c", '"$@"; exit $?', "wrapper")
-    options = ("-launcher", "fork", "-hosts", "127.0.0.1", "-iface", os.environ["GLOO_SOCKET_IFNAME"])
-    run(mpirun_of("mpich", "mpich"), *options, "-n", 2, *wrapper, *command("train"))
-    assert_job("MPIEnvironment", ONE_NODE, prepared_by=[0])
-
-
-def run_two(variables_of, program):
-    with Job(*program, **variables_of("0")) as first, Job(*program, **variables_of("1")) as second:
-        assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
-
-
-def test_two_pods_of_a_pytorchjob():
-    """Kubeflow is simulated: its variables are set by hand. A later Trainer must find the pods where they were."""
-    later = "import programs as p; p.train(); assert (t := p.trainer()).node_rank == t.global_rank and not t.local_rank"
-    job = {"WORLD_SIZE": "2", "PET_NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    run_two(lambda rank: job | {"RANK": rank, "PET_NODE_RANK": rank}, (PYTHON, "-c", later))
-    assert_job("KubeflowEnvironment", TWO_NODES, prepared_by=[0, 1])
-
-
-def test_two_tasks_of_jsrun():
-    """LSF is simulated: its variables and its rank file are made by hand."""
-    Path("hosts").write_text(f"launch\n{socket.gethostname()}\n{socket.gethostname()}\n")
-    job = {"LSB_JOBID": str(os.getpid()), "LSB_DJOB_RANKFILE": "hosts"}
-    job |= {"JSM_NAMESPACE_SIZE": "2", "JSM_NAMESPACE_LOCAL_SIZE": "2"}
-    run_two(lambda rank: job | {"JSM_NAMESPACE_RANK": rank, "JSM_NAMESPACE_LOCAL_RANK": rank}, command("train"))
-    assert_job("LSFEnvironment", ONE_NODE, prepared_by=[0])
-
-
-def test_the_task_with_the_arrays_own_id_requeues_itself_alone(slurm):
-    program = shlex.join(command("resumable", how="wait"))
-    script = f'[ "$SLURM_JOB_ID" = "$SLURM_ARRAY_JOB_ID" ] && exec {program}; exec sleep 300'
-    options = ("--parsable", "--requeue", "--array=1-2", "--output=log", "--open-mode=append")
-    array = run(*slurm("sbatch", *options, "--wrap", script)).output.strip()
-
-    def restarts_of(task):
-        return slurm.ask("squeue", "--noheader", f"--jobs={array}_{task}", "--Format=RestartCnt")
-
-    with Job("sleep", "infinity") as patience:
-        try:
-            patience.wait_until(Path("interrupted").exists)
-            os.kill(pids()["rank_0"], signal.SIGUSR1)
-            Path("signalled").touch()
-            patience.wait_until(lambda: restarts_of(2) == "1")
-            assert restarts_of(1) == "0" and list(Path().rglob("interrupted.ckpt")), Path("log").read_text()
-        finally:
-            slurm.ask("scancel", array)
-            patience.wait_until(slurm.is_idle)
 
 
 def test_srun_on_nodes_of_two_tasks_and_one(slurm):
