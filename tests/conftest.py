@@ -22,7 +22,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background of
 torch.set_num_threads(1)  # The models are tiny, and one thread gives the same bits as a rank.
 # From Python 3.14 on, workers come from a fork server. Each would otherwise take seconds to import these.
 if sys.version_info >= (3, 14):
-    multiprocessing.set_forkserver_preload(["quick_start", "reference", "pytest"])
+    multiprocessing.set_forkserver_preload(
+        ["quick_start", "reference", "torchmetrics", "torchdata.stateful_dataloader"]
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +44,15 @@ def registry():
     tables = {name: dict(table) for name, table in vars(StrategyRegistry).items()}
     yield StrategyRegistry
     vars(StrategyRegistry).update(tables)
+
+
+@pytest.fixture
+def forked_workers():
+    """For a test whose loaders cannot be pickled, or whose workers must share this process's variables."""
+    default = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(default, force=True)
 
 
 @pytest.fixture(scope="session")

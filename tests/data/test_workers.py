@@ -72,7 +72,7 @@ def a_thread_that_holds_numpys_lock(forks):
     thread.join()
 
 
-def test_a_worker_that_inherits_a_held_lock_is_forked_again():
+def test_a_worker_that_inherits_a_held_lock_is_forked_again(forked_workers):
     with a_thread_that_holds_numpys_lock(forks=1) as children:
         trainer().fit(model := Scalar(), numbers(range(5), num_workers=2, timeout=20))
     assert model.gradients == [*range(5)] and len(children) >= 3 and not multiprocessing.active_children()
@@ -80,7 +80,7 @@ def test_a_worker_that_inherits_a_held_lock_is_forked_again():
         os.kill(children[0], 0)
 
 
-def test_one_that_never_starts_is_an_error_with_the_remedy(monkeypatch):
+def test_one_that_never_starts_is_an_error_with_the_remedy(forked_workers, monkeypatch):
     monkeypatch.setattr(forking, "_PATIENCE", (0.1, 0.1))
     with a_thread_that_holds_numpys_lock(forks=2), pytest.raises(RuntimeError, match=r'never started.*"spawn"'):
         trainer().fit(Scalar(), numbers(range(5), num_workers=1, timeout=20))
@@ -97,7 +97,9 @@ def test_a_program_that_a_worker_starts_can_be_terminated():
     assert list(with_worker_settings(batches, 0, None)) == [-signal.SIGTERM]
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.processes)])
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(m, marks=pytest.mark.processes) for m in ("spawn", "forkserver"))]
+)
 def test_a_worker_outlasts_a_schedulers_signals_from_its_first_moment(method):
     source = numbers(range(6), num_workers=1, multiprocessing_context=method, persistent_workers=True)
     batches = iter(with_worker_settings(source, 0, None))

@@ -25,9 +25,17 @@ class FromSecondServer(popen_forkserver.Popen):
 
     _fds: list[int]
 
+    def duplicate_for_child(self, fd: int) -> int:
+        """A copy, because pickling a ``torch.Generator`` shares a temporary tensor, which closes its descriptor."""
+        return super().duplicate_for_child(os.dup(fd))
+
     def _launch(self, process: BaseProcess) -> None:
-        message = _pickled(process, self)  # First, because it adds to the descriptors that the child gets.
-        self.sentinel, to_child = _server_of(os.getpid()).connect_to_new_process(self._fds)
+        try:
+            message = _pickled(process, self)  # First, because it adds to the descriptors that the child gets.
+            self.sentinel, to_child = _server_of(os.getpid()).connect_to_new_process(self._fds)
+        finally:
+            for copy in self._fds:
+                os.close(copy)
         # The child takes the end of this pipe for the end of its parent, so it stays open as long as this handle.
         self.finalizer = util.Finalize(self, util.close_fds, (to_child, self.sentinel))  # type: ignore[attr-defined]
         with open(to_child, "wb", closefd=False) as pipe:
