@@ -4,7 +4,7 @@
 #     sbatch examples/slurm_job.sh --epochs 500
 #
 # A minute before the limit Slurm sends SIGUSR1, on which the ranks save and the job is requeued.
-# The same command then finds that checkpoint, because of --resume.
+# The same command then finds that checkpoint, because of --resume. In a job array, give each task its own folder.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --time=01:00:00

@@ -26,7 +26,13 @@ class _Launcher:
         return all(number(name) is not None for name in (self.rank, self.size, self.local_rank, self.local_size))
 
 
-_OPEN_MPI = _Launcher(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")), "-x {}={}")
+_OPEN_MPI = _Launcher(
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "-x {}={}",
+)
 # MPICH's launcher, which Intel MPI shares. `srun --mpi=pmi2` sets only the first two, and stays Slurm's.
 _HYDRA = _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "-genv {} {}")
 
