@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchere.data.forking import CheckedProcess
+from torchere.data.forking import CheckedProcess, signals_held_back, start_resource_tracker
 from torchere.seed import reseed_for
 
 
@@ -20,27 +20,26 @@ class _Worker(CheckedProcess):
     So a worker lets those signals pass, and its rank ends it with another. It also ends with its rank.
     """
 
+    keeps_signals_blocked = True
+
     def start(self) -> None:
-        # They are held back until the worker has its handlers. A fork server would pass that on to all its children.
-        held = [] if self.start_method == "forkserver" else [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN]
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
-        try:
+        with signals_held_back():  # Until the worker has its handlers.
             super().start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def terminate(self) -> None:
         if self.pid and self.exitcode is None:
             os.kill(self.pid, signal.SIGRTMIN)
 
     def run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
         threading.Thread(target=_exit_with_rank, args=(os.getppid(),), name="torchere-rank", daemon=True).start()
         super().run()
 
 
 def _exit_with_rank(parent: int) -> None:
-    while os.getppid() == parent and not signal.sigtimedwait([signal.SIGRTMIN], 0.5):
+    """The parent may be a fork server, which lives as long as its workers. So the rank is watched as well."""
+    rank = multiprocessing.parent_process()
+    assert rank is not None
+    while os.getppid() == parent and rank.is_alive() and not signal.sigtimedwait([signal.SIGRTMIN], 0.5):
         pass
     os._exit(0)
 
@@ -52,6 +51,8 @@ def worker_context(given: Any) -> Any:
     stock, own = given or multiprocessing.get_context(), multiprocessing.context
     if type(stock) not in (own.DefaultContext, own.ForkContext, own.ForkServerContext, own.SpawnContext):
         return given
+    if stock.get_start_method() != "fork":
+        start_resource_tracker()  # Before the loader's queues do.
     context: Any = copy.copy(stock)
     context.Process = partial(_Worker, stock.get_start_method())
     return context

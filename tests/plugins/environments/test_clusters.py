@@ -1,6 +1,7 @@
 """Jobs that torchrun, Slurm and Open MPI start. ``programs.train`` checks each against a plain loop."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ def test_two_torchrun_agents_are_two_nodes():
 def test_mpirun():
     require_programs("openmpi-bin", "mpirun")
     options = ("--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "127.0.0.0/8")
-    run("mpirun", *options, "-n", 2, *command("train"))
+    run(shutil.which("mpirun.openmpi") or "mpirun", *options, "-n", 2, *command("train"))
     assert_job("MPIEnvironment", ONE_NODE, prepared_by=[0])
 
 
