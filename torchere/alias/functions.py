@@ -26,6 +26,7 @@ from torchere.hooks import overrides
 from torchere.loggers.dummy import DummyExperiment
 from torchere.module import Module
 from torchere.plugins.io.base import Location
+from torchere.plugins.io.files import is_remote
 from torchere.plugins.io.torch_io import TorchCheckpointIO, file_system
 from torchere.rank_zero import rank_zero_only
 from torchere.seed import host_random_state, seed_everything, set_host_random_state, workers_are_seeded
@@ -140,7 +141,8 @@ def garbage_collection_cuda() -> None:
 
 
 def get_filesystem(path: Location, **kwargs: Any) -> Any:
-    return file_system(path, kwargs or None)[0]
+    system, _ = file_system(path, kwargs or None)
+    return system.plain if is_remote(system) else system
 
 
 def load_file(path_or_url: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:

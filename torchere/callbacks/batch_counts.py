@@ -24,7 +24,7 @@ class BatchCounts:
         trainer = self.trainer
         if trainer.max_steps < 0 or trainer.max_epochs not in (None, -1):
             return trainer.num_training_batches
-        left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+        left = (trainer.max_steps - trainer.global_step) * trainer.rounds_per_update
         return min(trainer.num_training_batches, trainer.progress.rounds + left)
 
     @computed

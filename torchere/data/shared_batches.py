@@ -11,7 +11,7 @@ import torch
 from torchere.batches.nesting import map_tensors, move_to_device
 from torchere.data.batch_checksum import sampled_checksum
 from torchere.data.loader_parts import LoaderParts
-from torchere.data.ranks import Ranks
+from torchere.data.ranks import Ranks, gather_unless_alike
 from torchere.data.round_layout import RoundLayout
 from torchere.errors import warn
 
@@ -78,7 +78,7 @@ class SharedBatches:
 
     def _exchange(self, kept: dict[int, Any], checksums: list[int | None], width: int) -> tuple[list[Any], int]:
         """A list with this rank's batch, if it has one, and how many ranks have one."""
-        rank, of_ranks = self._ranks.data_parallel_rank, self._ranks.gather_data_parallel(checksums, "reading a loader")
+        rank, of_ranks = self._ranks.data_parallel_rank, gather_unless_alike(checksums, self._ranks, "reading a loader")
         first = of_ranks[0]
         if self._compares:
             self._compares = False

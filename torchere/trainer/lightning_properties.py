@@ -38,7 +38,9 @@ class LightningProperties(TrainerProperties):
         """The batches between two validation runs, once ``fit`` has opened its loaders."""
         if self._run is None or self._run.loop is None or not self._run.loaders[TRAIN]:
             return None
-        return self._run.loop.validation.interval() or self._run.loaders.train.length or math.inf
+        interval = self._run.loop.validation.interval() or 0
+        rounds = interval * self.rounds_per_update if self.batches_per_update else interval
+        return rounds or self._run.loaders.train.length or math.inf
 
     @property
     def received_sigterm(self) -> bool:

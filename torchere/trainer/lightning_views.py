@@ -104,7 +104,7 @@ def _is_accumulating(trainer: Trainer) -> bool:
     """Whether the batch under way, or else the latest, ends no update."""
     if not _is_before_counting(trainer):
         return trainer.training and bool(trainer.updates.pending)
-    return not trainer.is_last_batch and (trainer.progress.rounds + 1) % trainer.accumulate_grad_batches != 0
+    return not trainer.is_last_batch and (trainer.progress.rounds + 1) % trainer.rounds_per_update != 0
 
 
 def predict_loop(trainer: Trainer) -> View:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torchere.callbacks import Callback
 from torchere.distributed import metric_sync
 from torchere.errors import Preempted, RankError, add_note
-from torchere.loggers.writing import save_if_users
+from torchere.loggers.writing import finalize_all, save_if_users, surviving_failure
 from torchere.metric_objects import drop_graphs
 from torchere.optimization import optimizers
 from torchere.optimization.closures import check_closure, needs_closure
@@ -228,7 +228,8 @@ class Run:
         if trainer.enable_autolog_hparams:
             hyperparameters.log_hyperparameters(owners, trainer.loggers)
         for logger in trainer.loggers:
-            logger.log_graph(self.module)
+            with surviving_failure(logger, "log the graph"):
+                logger.log_graph(self.module)
             save_if_users(logger)
         if self.call.stage == TRAIN:
             hyperparameters.warn_of_left_out(owners)
@@ -251,8 +252,8 @@ class Run:
             self._finalize_loggers("interrupted" if isinstance(error, (Preempted, KeyboardInterrupt)) else "failed")
 
     def _finalize_loggers(self, status: str) -> None:
-        for logger in self.trainer.loggers if self.trainer.is_global_zero else ():
-            logger.finalize(status)
+        if self.trainer.is_global_zero:
+            finalize_all(self.trainer.loggers, status)
 
     def _release(self) -> None:
         trainer = self.trainer

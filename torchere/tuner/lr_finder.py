@@ -136,12 +136,12 @@ class _Recorder(Callback):
         _set_rate(trainer.optimizers, self._rate)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if (batch_idx + 1) % trainer.accumulate_grad_batches:
+        if (batch_idx + 1) % trainer.rounds_per_update:
             return
         loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         weight = 0 if loss is None or trainer.batch_is_borrowed else _weight_of(trainer, outputs)
         # Lightning reports the loss as a share of the update's.
-        self._weighted_loss = (float((loss / trainer.accumulate_grad_batches).detach()) if weight else 0), weight
+        self._weighted_loss = (float((loss / trainer.rounds_per_update).detach()) if weight else 0), weight
 
     def on_train_round_end(self, trainer: Trainer, pl_module: Module) -> None:
         mine, self._weighted_loss = self._weighted_loss, None

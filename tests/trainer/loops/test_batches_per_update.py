@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
 import torchere as pl
 from torchere.data.round_layout import RoundLayout
+from torchere.tuner import Tuner
 
 from jobs import on_ranks
 from reference import Adversaries, Net, Stream, assert_same_weights, dataset, loader, network, sgd, trainer
@@ -268,3 +269,11 @@ def test_ranks_that_read_loaders_of_their_own_are_refused(world):
     ):
         with pytest.raises(pl.ConfigurationError, match=f"batches_per_update=4 .*{cause}"):
             fit(world, make, 4, **arguments)
+
+
+def test_the_search_for_a_learning_rate_takes_one_loss_for_each_update():
+    results = [
+        Tuner(trainer(**size)).lr_find(Net(), loader(2, 24), num_training=6, update_attr=False).results
+        for size in ({"batches_per_update": 3}, {"accumulate_grad_batches": 3})
+    ]
+    assert results[0] == results[1]

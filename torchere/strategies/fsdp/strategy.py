@@ -281,8 +281,10 @@ class FSDPStrategy(DistributedStrategy):
     def load_checkpoint(self, path: str, weights_only: bool | None = None) -> dict[str, Any]:
         from torch.distributed.tensor import Shard, empty
 
+        mesh = self._mesh  # All ranks make it together, so before one of them can find the file damaged.
+
         def allocate(like: Tensor) -> Tensor:
-            return empty(like.shape, dtype=like.dtype, device_mesh=self._mesh, placements=[Shard(0)])
+            return empty(like.shape, dtype=like.dtype, device_mesh=mesh, placements=[Shard(0)])
 
         return shards.read(load_through(self.checkpoint_io, path, weights_only), path, allocate)
 

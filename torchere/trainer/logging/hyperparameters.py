@@ -9,6 +9,7 @@ from torchere.hyperparameters import HyperparametersMixin, never_stored, storabl
 from torchere.internals.lightning_cli import CLASS_PATH
 from torchere.large_values import LARGE, size_of
 from torchere.loggers import Logger
+from torchere.loggers.writing import surviving_failure
 
 _MB = 2**20
 
@@ -19,7 +20,9 @@ def log_hyperparameters(owners: Sequence[HyperparametersMixin], loggers: Sequenc
     for name in _in_conflict([owner for owner in owners if owner._log_hyperparams]) if loggers else ():
         warn(f"The module and the data module differ in {name!r}, and only the module's value is logged. Rename one.")
     for logger in loggers if logged else ():
-        logger.log_hyperparams(to_builtin(logged))
+        params = to_builtin(logged)
+        with surviving_failure(logger, "log the hyperparameters"):
+            logger.log_hyperparams(params)
 
 
 def _in_conflict(owners: Sequence[HyperparametersMixin]) -> list[str]:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchere.loggers import Logger
+from torchere.loggers.writing import state_of
 
 States = dict[str, list[dict[str, Any]]]
 
 
 def collect(loggers: Sequence[Logger]) -> States:
-    states = {name: [logger.state_dict() for logger in alike] for name, alike in _by_class(loggers).items()}
+    states = {name: [state_of(logger) for logger in alike] for name, alike in _by_class(loggers).items()}
     return {name: of_class for name, of_class in states.items() if any(of_class)}
 
 

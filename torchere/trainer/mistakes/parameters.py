@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchere.batches.nesting import is_sharded
+from torchere.distributed.reductions import all_alike
 from torchere.internals.ddp import ignored_names
 from torchere.strategies import TrainingTypePlugin
 
@@ -52,6 +53,8 @@ def ranks_differ(module: nn.Module, strategy: TrainingTypePlugin) -> str | None:
         torch.stack([p.sum(dtype=torch.float32), p.norm().float()]).to(strategy.root_device) for p in dense.values()
     ]
     mine = dict(zip(dense, torch.stack(sums).tolist() if sums else (), strict=True))
+    if all_alike(strategy, mine, "comparing weights"):
+        return None
     first, *others = strategy.gather_data_parallel(mine, "comparing weights")
     for name, (total, norm) in first.items():
         if any(name in other and abs(other[name][0] - total) > 1e-2 * norm for other in others):
