@@ -27,7 +27,9 @@ SIGNALS_OF_WINDOWS = {"SIGABRT", "SIGFPE", "SIGILL", "SIGINT", "SIGSEGV", "SIGTE
 
 
 def hide_unix():
-    torch.optim.SGD([torch.zeros(1)]).step()  # torch loads more of itself here, and knows its true platform.
+    # torch asks sys.platform which names there are, so its parts are loaded first.
+    torch.optim.SGD([torch.zeros(1)]).step()
+    importlib.import_module("torch.distributed.checkpoint")
     sys.modules.update(dict.fromkeys(UNIX_MODULES))
     for name in UNIX_MODULES:
         vars(multiprocessing).pop(name.removeprefix("multiprocessing."), None)
