@@ -712,7 +712,7 @@ def test_a_program_that_calls_it_keeps_its_numbers(name):
         assert fit(Seeing(lambda epoch: told.set_epoch(number(epoch))), make(told)) == expected  # noqa: B023
 
 
-def test_other_ways_to_call_it_get_no_warning():
+def test_other_ways_to_call_it_get_no_warning(forked_workers):
     class Wrapper(data.IterableDataset):
         def __init__(self):
             self.inner, self.epochs = Told(), count()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torchere.accelerators.selection import Devices, select
+from torchere.plugins.environments import detect_environment
 
 
 class AcceleratorChoice:
@@ -12,7 +13,7 @@ class AcceleratorChoice:
     _devices_flag: Devices
 
     def __init__(self, devices: Devices = "auto", accelerator: Any = "auto") -> None:
-        chosen, _ = select(accelerator, "auto", None, None, devices, None)
+        chosen, _ = select(accelerator, "auto", None, detect_environment(), devices, None)
         found = chosen.training_type_plugin.devices
         automatic = len(found) if found[0].index is None else [device.index for device in found]
         self._accelerator_flag = chosen.accelerator_name

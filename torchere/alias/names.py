@@ -55,7 +55,9 @@ _IN_BOTH: Table = {
 
 _ENVIRONMENTS = {
     "cluster_environment": "ClusterEnvironment",
+    "kubeflow": "KubeflowEnvironment",
     "lightning": "LightningEnvironment",
+    "lsf": "LSFEnvironment",
     "mpi": "MPIEnvironment",
     "slurm": "SLURMEnvironment",
     "torchelastic": "TorchElasticEnvironment",

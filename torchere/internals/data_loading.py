@@ -3,7 +3,6 @@
 import multiprocessing
 from collections.abc import Callable, Iterator
 from functools import partial
-from multiprocessing import popen_fork
 from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any
@@ -77,11 +76,10 @@ class LaunchedProcess(BaseProcess):
     def start_method(self) -> str:
         return self._start_method
 
-    def launch(self) -> popen_fork.Popen:
+    def launch(self) -> Any:
         """Create the operating system's process. ``start`` calls this, and keeps the handle that it returns."""
         context: Any = multiprocessing.get_context(self._start_method)
-        handle: popen_fork.Popen = context.Process._Popen(self)
-        return handle
+        return context.Process._Popen(self)
 
-    def _Popen(self, _: BaseProcess) -> popen_fork.Popen:
+    def _Popen(self, _: BaseProcess) -> Any:
         return self.launch()

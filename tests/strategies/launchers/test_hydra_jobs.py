@@ -104,6 +104,7 @@ def test_spawned_ranks_can_resolve_hydras_interpolations(script):
 
 
 @pytest.mark.parametrize("folder", ["hydra.run.dir='it\\'s a=b,c/${now:%f}'", "hydra.job.name=plain"])
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="hydra.main of Hydra 1.3 fails on its argparse")
 def test_another_rank_is_given_this_runs_folder_and_writes_no_config(folder, monkeypatch):
     @hydra.main(version_base=None)
     def main(config):

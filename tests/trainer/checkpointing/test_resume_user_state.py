@@ -227,7 +227,7 @@ def test_a_subclass_of_the_stateful_loader_gets_plain_batches():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_transfer_hooks_and_a_collate_function_that_draw(workers, device):
+def test_transfer_hooks_and_a_collate_function_that_draw(workers, device, forked_workers):
     class Model(Net):
         def on_before_batch_transfer(self, batch, dataloader_idx):
             return batch[0] + torch.rand(4, device=batch[0].device), batch[1]

@@ -22,6 +22,8 @@ from torchere.data.worker_reports import Reporter
 from jobs import on_ranks
 from reference import Net, assert_same_weights, dataset, plain_loop, trainer
 
+pytestmark = pytest.mark.usefixtures("forked_workers")  # They count their samples in LOADED.
+
 BATCHES = 20
 LOADED = multiprocessing.Value("i", 0)
 LIBC = ctypes.CDLL(None)
