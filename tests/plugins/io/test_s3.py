@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
-import buckets
 import pytest
 import torch
 import yaml
@@ -21,6 +20,7 @@ from torchere.loggers import CSVLogger, TensorBoardLogger
 from torchere.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torchere.strategies import FSDPStrategy
 
+import buckets
 from jobs import on_ranks
 from reference import Net, adam, assert_same_weights, loader, plain_loop, trainer
 from test_damage import with_a_flipped_bit
