@@ -13,10 +13,13 @@ from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
-import torch.testing._internal.distributed.fake_pg  # noqa: F401  It registers the backend.
+import torch.testing._internal.distributed.fake_pg
 from torch import Tensor
 from torch.futures import Future
+
+from torchere.distributed import tree
 
 _TRANSFERS = ("all", "broadcast", "gather", "reduce", "scatter", "send", "recv")
 
@@ -46,6 +49,7 @@ class FakeJob:
                     stack.enter_context(
                         patch.object(dist.ProcessGroup, name, partialmethod(_call, self, name, original))
                     )
+            stack.enter_context(patch.object(tree, "all_reduce", self._answer_tree))
             dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=self.world_size)
             stack.callback(dist.destroy_process_group)
             yield
@@ -57,6 +61,13 @@ class FakeJob:
         self.bytes -= gradients.nbytes
         averaged.set_result(gradients)
         return averaged
+
+    def _answer_tree(self, message: Tensor, group: Any, combine: Any = torch.add) -> None:
+        """torchere's all-reduce for small messages counts as one collective, as torch's does."""
+        began = perf_counter()
+        message.mul_(self.world_size if combine is torch.add else 1)
+        self.bytes += message.nbytes
+        self._seconds_in_collectives += perf_counter() - began
 
     def answer(self, name: str, collective: Any, *arguments: Any) -> Any:
         """Call the fake group's collective, and leave in its tensors what a real one would have."""

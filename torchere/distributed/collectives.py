@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchere.distributed import collective_log
+from torchere.distributed import collective_log, tree
 from torchere.errors import ConfigurationError, RankError
 from torchere.internals.distributed import broadcast_in_buckets
 
@@ -98,7 +98,8 @@ def refused(reason: str, except_on: Any = None) -> Iterator[None]:
     for name, original in originals.items():
         setattr(dist.ProcessGroup, name, partialmethod(refuse, original))
     try:
-        yield
+        with tree.refused(reason):
+            yield
     finally:
         for name, method in originals.items():
             setattr(dist.ProcessGroup, name, method)

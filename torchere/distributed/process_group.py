@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchere.distributed import collective_log, gloo_interface, sockets
+from torchere.distributed import collective_log, gloo_interface, sockets, tree
 from torchere.distributed.agreement import fingerprint, is_unanimous
 from torchere.errors import ConfigurationError, LostContact, RankError
 from torchere.internals.distributed import default_store
@@ -102,7 +102,8 @@ def _open_host_group(timeout: timedelta) -> None:
     _timeout = timeout
     _groups.clear()
     group = _new_group("gloo", timeout)
-    with _connecting("gloo"):  # Every rank talks to rank 0 in `gather_on_rank_zero`.
+    with _connecting("gloo"):  # Every rank talks to its neighbours in the tree, and to rank 0 in `gather_on_rank_zero`.
+        tree.all_reduce(torch.zeros(1, device="cpu"), group)
         dist.gather_object(None, [None] * dist.get_world_size() if dist.get_rank() == 0 else None, 0, group)
     _groups.update(default=dist.group.WORLD, host=group)
 
@@ -246,7 +247,7 @@ def meet(purpose: str, numbers: Sequence[float] = ()) -> list[float]:
     check_usable()
     collective_log.note(purpose)
     try:
-        dist.all_reduce(message, group=_groups["host"])
+        tree.all_reduce(message, _groups["host"])
     except RuntimeError as error:
         if not is_lost_contact(error):
             raise

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from torchere.distributed import process_group
+from torchere.distributed import process_group, tree
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ def on_host(numbers: Sequence[float], operation: Operation, purpose: str) -> lis
         return process_group.meet(purpose, numbers)
     process_group.meet(purpose)
     message = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    dist.all_reduce(message, getattr(dist.ReduceOp, operation.upper()), process_group.host_group())
+    tree.all_reduce(message, process_group.host_group(), torch.add if operation == "sum" else torch.maximum)
     return message.tolist()
 
 
