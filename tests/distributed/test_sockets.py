@@ -64,7 +64,8 @@ def test_only_rank_zero_connects_to_all_and_nothing_connects_later():
     run(PYTHON, __file__)
     reports = [json.loads(Path(f"{rank}.json").read_text()) for rank in range(WORLD_SIZE)]
     assert reports[0]["added"] == WORLD_SIZE - 1
-    assert all(report["added"] <= 8 for report in reports[1:]), reports  # 1, 2, 4 and 8 places away, and rank 0.
+    # Seven are 1, 2, 4 and 8 places away, three are neighbours in the tree, and one is rank 0.
+    assert all(report["added"] <= 11 for report in reports[1:]), reports
     assert all(report["later"] == 0 and report["variable"] is None for report in reports), reports
 
 
