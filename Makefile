@@ -8,17 +8,21 @@ PREEMPTION_TESTS := tests/trainer/checkpointing/test_preemption.py tests/data/te
 # Two files at a time. The cases of one file share their launches.
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-heavy test-libraries test-gpu test-xla test-py314 lint bench gpu-check bytecode
+.PHONY: demo test test-heavy test-examples test-libraries test-gpu test-xla test-py314 lint bench gpu-check bytecode
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py --accelerator cpu --strategy dp --precision 16 --devices 2
 
 test: $(VENV)/.test bytecode
-	$(BIN)/python -m pytest -m "not heavy and not libraries" $(PARALLEL) $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "not heavy and not examples and not libraries" $(PARALLEL) $(PYTEST_ARGS)
 
-# The examples, and jobs on clusters.
+# Jobs on clusters and against servers, and others that take long to start.
 test-heavy: $(VENV)/.test bytecode
 	$(BIN)/python -m pytest -m heavy $(PARALLEL) $(PYTEST_ARGS)
+
+# Each example, trained until it is good. CI has no time for these, and runs only `make demo`.
+test-examples: $(VENV)/.test bytecode
+	$(BIN)/python -m pytest -m examples --numprocesses=2 $(PYTEST_ARGS)
 
 # Libraries that are built on Lightning, with and without `torchere run`.
 test-libraries: $(VENV)/.test $(VENV)/.libraries bytecode

@@ -8,7 +8,7 @@ import pytest
 
 from jobs import PYTHON, TESTS, Job, run
 
-pytestmark = [pytest.mark.processes, pytest.mark.heavy]
+pytestmark = [pytest.mark.processes, pytest.mark.examples]
 EXAMPLES = TESTS.parent / "examples"
 
 

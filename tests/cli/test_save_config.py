@@ -76,6 +76,7 @@ def test_rank_zero_decides_for_ranks_with_other_disks(world_size):
 
 
 @pytest.mark.processes
+@pytest.mark.heavy
 def test_spawned_ranks_save_one_config_for_two_calls():
     flags = ["--trainer.strategy=ddp_spawn", "--trainer.devices=2", "--trainer.accelerator=cpu", *CSV]
     run(PYTHON, TESTS / "cli/cli_program.py", "fit", "--optimizer=SGD", "--trainer.max_epochs=1", *flags)

@@ -59,6 +59,7 @@ def run_rank(rank, port):
     dist.barrier()
 
 
+@pytest.mark.heavy
 def test_only_rank_zero_connects_to_all_and_nothing_connects_later():
     """Rank 0 also needs more open files than it is allowed at first."""
     run(PYTHON, __file__)

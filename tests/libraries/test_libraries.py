@@ -28,11 +28,10 @@ def test_a_library_gives_lightnings_numbers(program, tmp_path_factory):
 @pytest.mark.libraries
 @pytest.mark.filterwarnings("ignore")
 def test_optunas_callback_prunes_without_the_alias():
-    import optuna
-    from optuna_integration import PyTorchLightningPruningCallback
+    optuna, integration = pytest.importorskip("optuna"), pytest.importorskip("optuna_integration")
 
     def objective(trial):
-        fitting = trainer(callbacks=PyTorchLightningPruningCallback(trial, "val_loss"), max_epochs=5)
+        fitting = trainer(callbacks=integration.PyTorchLightningPruningCallback(trial, "val_loss"), max_epochs=5)
         fitting.fit(Net(), loader(), loader())
 
     study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0.0, n_warmup_steps=2))

@@ -96,6 +96,7 @@ def tune_and_fit(strategy):
 
 
 @pytest.mark.processes
+@pytest.mark.heavy
 def test_the_tuner_may_be_what_starts_the_ranks():
     run(PYTHON, __file__)
 

@@ -58,6 +58,7 @@ def test_resuming_twice_in_fresh_processes(assert_unbroken_bits):
     assert_unbroken_bits(1, 4, 6)
 
 
+@pytest.mark.heavy
 def test_torchrun_restarts_after_a_killed_rank(assert_unbroken_bits):
     run(*torchrun("--nproc-per-node=2", "--max-restarts=1"), *command("resumable", how="die", every=2, workers=1))
     assert_unbroken_bits(2, 4)
