@@ -1,6 +1,7 @@
 """A program loads only what it uses, and cannot tell otherwise."""
 
 import ast
+import gc
 import inspect
 import pickle
 from importlib import import_module
@@ -112,3 +113,9 @@ def test_an_unknown_name_is_an_attribute_error():
         assert not hasattr(pl.strategies, name) and not hasattr(pl.callbacks, name)
     with pytest.raises(AttributeError, match="'torchere' has no attribute 'nothing'"):
         _ = pl.nothing
+
+
+@pytest.mark.processes
+def test_the_import_leaves_the_garbage_collector_as_it_was():
+    assert gc.isenabled()
+    assert run(PYTHON, "-c", "import gc; gc.disable(); import torchere; print(gc.isenabled())").output == "False\n"

@@ -2,20 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from torchere import accelerators, callbacks, data, loggers, plugins, profilers, strategies
-from torchere.accelerators import Accelerator
-from torchere.callbacks import Callback
-from torchere.datamodule import DataModule
-from torchere.errors import CheckpointError, ConfigurationError, RankError
-from torchere.lazy import on_first_use
-from torchere.module import Module
-from torchere.plugins import PrecisionPlugin
-from torchere.rank_zero import rank_zero_only
-from torchere.registry import StrategyRegistry
-from torchere.seed import seed_everything
-from torchere.strategies import TrainingTypePlugin
-from torchere.trainer import Trainer
-from torchere.version import __version__
+from torchere.lazy import collector_paused, on_first_use
+
+with collector_paused():
+    from torchere import accelerators, callbacks, data, loggers, plugins, profilers, strategies
+    from torchere.accelerators import Accelerator
+    from torchere.callbacks import Callback
+    from torchere.datamodule import DataModule
+    from torchere.errors import CheckpointError, ConfigurationError, RankError
+    from torchere.module import Module
+    from torchere.plugins import PrecisionPlugin
+    from torchere.rank_zero import rank_zero_only
+    from torchere.registry import StrategyRegistry
+    from torchere.seed import seed_everything
+    from torchere.strategies import TrainingTypePlugin
+    from torchere.trainer import Trainer
+    from torchere.version import __version__
 
 if TYPE_CHECKING:
     from torchere import utilities

@@ -1,7 +1,9 @@
 """Names of a package that are imported on first use, so that a program pays only for what it uses."""
 
+import gc
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -28,3 +30,15 @@ def on_first_use(
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return get, lambda: sorted({*namespace, *namespace["__all__"]})
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Around imports. They make many objects and no garbage, so each collection that they set off is wasted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
