@@ -8,13 +8,13 @@ PREEMPTION_TESTS := tests/trainer/checkpointing/test_preemption.py tests/data/te
 # Two files at a time. The cases of one file share their launches.
 PARALLEL := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-heavy test-examples test-libraries test-gpu test-xla test-py314 lint bench gpu-check bytecode
+.PHONY: demo test test-heavy test-examples test-large-models test-libraries test-gpu test-xla test-py314 lint bench gpu-check bytecode
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py --accelerator cpu --strategy dp --precision 16 --devices 2
 
 test: $(VENV)/.test bytecode
-	$(BIN)/python -m pytest -m "not heavy and not examples and not libraries" $(PARALLEL) $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "not heavy and not examples and not libraries and not large_models" $(PARALLEL) $(PYTEST_ARGS)
 
 # Jobs on clusters and against servers, and others that take long to start.
 test-heavy: $(VENV)/.test bytecode
@@ -23,6 +23,10 @@ test-heavy: $(VENV)/.test bytecode
 # Each example, trained until it is good. CI has no time for these, and runs only `make demo`.
 test-examples: $(VENV)/.test bytecode
 	$(BIN)/python -m pytest -m examples --numprocesses=2 $(PYTEST_ARGS)
+
+# Meshes of four ranks, DeepSpeed, float8, PEFT and Fabric on several ranks.
+test-large-models: $(VENV)/.test $(VENV)/.large-models bytecode
+	$(BIN)/python -m pytest -m large_models $(PARALLEL) $(PYTEST_ARGS)
 
 # Libraries that are built on Lightning, with and without `torchere run`.
 test-libraries: $(VENV)/.test $(VENV)/.libraries bytecode

@@ -22,8 +22,9 @@ with collector_paused():
 if TYPE_CHECKING:
     from torchere import utilities
     from torchere.alias import as_lightning
+    from torchere.fabric import Fabric
 else:
-    __getattr__, __dir__ = on_first_use(__name__, {"as_lightning": "alias"})
+    __getattr__, __dir__ = on_first_use(__name__, {"as_lightning": "alias", "Fabric": "fabric"})
 
 LightningModule = Module
 LightningDataModule = DataModule
@@ -34,6 +35,7 @@ __all__ = [
     "CheckpointError",
     "ConfigurationError",
     "DataModule",
+    "Fabric",
     "LightningDataModule",
     "LightningModule",
     "Module",

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from torchere import frozen_weights
 from torchere.errors import CheckpointError
 from torchere.internals.compiler import uncompiled_name
 from torchere.plugins.io import mapped
 from torchere.version import __version__
-from torchere.weight_loading import load_all_or_nothing
+from torchere.weight_loading import Load, load_all_or_nothing, tensors_of
 
 FORMAT_VERSION = 3  # trainer/checkpointing/migrations.py reads what the earlier ones hold in another way.
 
@@ -45,7 +46,17 @@ def with_plain_keys(state: Mapping[str, Any]) -> dict[str, Any]:
     return _renamed(state, uncompiled_name)
 
 
-def load_weights(module: nn.Module, state: Mapping[str, Any], load: Callable[[dict[str, Any]], Any], path: Any) -> None:
+def load_module_weights(module: nn.Module, checkpoint: dict[str, Any], load: Load, path: Any) -> None:
+    """``load_weights`` for a whole checkpoint. The module keeps the frozen weights which that has left out."""
+    state, left_out = mapped.borrow(checkpoint, "state_dict"), checkpoint.get(frozen_weights.KEY, {})
+    frozen_weights.check_same(module, left_out, path)
+    own = {name: tensor for name, tensor in tensors_of(module).items() if uncompiled_name(name) in left_out}
+    complete = _renamed(state, str)
+    complete.update(own)
+    load_weights(module, complete, load, path)
+
+
+def load_weights(module: nn.Module, state: Mapping[str, Any], load: Load, path: Any) -> None:
     """Have ``load`` put a checkpoint's weights into the module. If they do not fit, it keeps those that it had."""
     own_names = {uncompiled_name(name): name for name in module.state_dict()}
     try:

@@ -28,6 +28,10 @@ class NoTrainer(ConfigurationError, RuntimeError):
     """The module was asked for its Trainer, before it was passed to one."""
 
 
+class NotStarted(ConfigurationError, RuntimeError):
+    """Something was asked for that exists only once the ranks are running."""
+
+
 class NoModel(WrongType, AttributeError):
     """The Trainer was asked for something that needs a model, before it was given one."""
 

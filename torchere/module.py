@@ -12,12 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchere import frozen_weights
 from torchere.batches.nesting import children, is_sharded, rebuild, tensors_in
-from torchere.checkpoint_format import check_format, load_weights
+from torchere.checkpoint_format import check_format, load_module_weights
+from torchere.computed import computed
 from torchere.errors import NoTrainer, RankError, warn
 from torchere.hooks import DataHooks, ModuleHooks
 from torchere.hyperparameters import HyperparametersMixin, construct, with_hparams_of
 from torchere.internals.compiler import never_compiled
+from torchere.meta_device import pending
+from torchere.meta_device.empty_init import is_building_empty
 from torchere.plugins.io import TorchCheckpointIO, mapped, shards
 from torchere.plugins.io.base import Location
 from torchere.unsupported import refuse
@@ -43,13 +47,17 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     automatic_optimization = True
     """False leaves ``manual_backward``, ``step`` and ``zero_grad`` to ``training_step``."""
     strict_loading = True
+    exclude_frozen_parameters = False
+    """True leaves out of checkpoints the frozen weights that the module builds or loads itself, as under LoRA."""
     if TYPE_CHECKING:  # TorchScript would fail on these annotations.
         example_input_array: Any
         _trainer: Trainer | None
+        _fabric: Any
         _compiled_logs: list[Any] | None
     example_input_array = None
     """An input for ``forward``, for the model summary, TensorBoard's graph and exports."""
     _trainer = None
+    _fabric = None
     _compiled_logs = None
 
     # What a subclass defines
@@ -127,6 +135,16 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         floats = (tensor.dtype for tensor in chain(self.parameters(), self.buffers()) if tensor.is_floating_point())
         return next(floats, torch.get_default_dtype())
 
+    @computed
+    def fabric(self) -> Any:
+        """The ``Fabric`` that has set this module up, if one has. It then serves ``log`` and manual optimisation."""
+        return self._fabric
+
+    @computed
+    def device_mesh(self) -> Any:
+        """Under ``ModelParallelStrategy``, the grid of ranks by which to split the layers. Else None."""
+        return self._trainer.strategy.device_mesh if self._trainer else None
+
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
@@ -192,6 +210,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
             self._compiled_logs.append((name, value, options, batch_size, add_dataloader_idx))
         elif self._trainer:
             self._trainer.metrics.log(name, value, options, batch_size, add_dataloader_idx)
+        elif self._fabric:
+            self._fabric.log_dict({} if logger is False else {name: value})
         else:
             warn("self.log() records nothing here, because no Trainer is running this module.")
 
@@ -205,7 +225,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Every rank's version of each tensor or number in ``data``. See the training type's ``all_gather``."""
         trainer = self.trainer
-        gathered = trainer.strategy.all_gather(_numbers_to_tensors(data, self.device), group, sync_grads)
+        gathered = trainer.strategy.all_gather(numbers_to_tensors(data, self.device), group, sync_grads)
         is_for_loss = trainer.metrics.batch is not None and (trainer.training or sync_grads)
         if is_for_loss and group is None and trainer.world_size > 1:
             _check_even_batches(trainer, gathered)
@@ -217,11 +237,16 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     # Manual optimisation
 
+    @computed
+    def _is_fabrics(self) -> bool:
+        return self._trainer is None and self._fabric is not None
+
     @never_compiled
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list if there are several. Their ``step`` minds precision and strategy."""
-        optimizers: list[Any] = self.trainer.optimizers  # In a test after fit, these are the ones that it left.
-        if use_pl_optimizer and self.trainer.state.fn == "fit":
+        # In a test after fit, these are the ones that it left.
+        optimizers: list[Any] = self._fabric.optimizers_of(self) if self._is_fabrics else self.trainer.optimizers
+        if use_pl_optimizer and not self._is_fabrics and self.trainer.state.fn == "fit":
             self.trainer.updates.follow_optimizers()
             optimizers = self.trainer.updates.managed
         return optimizers[0] if len(optimizers) == 1 else optimizers
@@ -234,7 +259,8 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
 
     @never_compiled
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        self.trainer.updates.manual_backward(loss, *args, **kwargs)
+        backward = self._fabric.backward if self._is_fabrics else self.trainer.updates.manual_backward
+        backward(loss, *args, **kwargs)
 
     @never_compiled
     def clip_gradients(
@@ -295,13 +321,23 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         add to those. ``weights_only=False`` lets the file run code.
         """
         read = partial(TorchCheckpointIO().load_checkpoint, checkpoint_path, weights_only)
-        checkpoint = mapped.load_lazily(lambda: shards.read(read(), checkpoint_path))
+        read_shards = shards.leave_stored if is_building_empty() else shards.read
+        checkpoint = mapped.load_lazily(lambda: read_shards(read(), checkpoint_path))
         check_format(checkpoint, checkpoint_path)
         module = construct(cls, with_hparams_of(hparams_file, checkpoint), kwargs)
         module.configure_model()
         mapped.call_hook(module.on_load_checkpoint, checkpoint)
         load = partial(module.load_state_dict, strict=loads_strictly(module) if strict is None else strict)
-        load_weights(module, mapped.borrow(checkpoint, "state_dict"), load, checkpoint_path)
+        load_module_weights(module, checkpoint, load, checkpoint_path)
+        if module.exclude_frozen_parameters:
+            frozen_weights.note_loaded(module, mapped.borrow(checkpoint, "state_dict"))
+        if pending.waiting(module):
+            if is_building_empty():
+                return module  # Each rank will read its share.
+            from torchere.meta_device.filling import fill
+
+            pending.allocate(module, torch.device("cpu"))
+            fill(module, torch.device("cpu"))
         if isinstance(map_location, Mapping):  # From where a tensor was saved, to where it goes.
             map_location = map_location.get("cpu") or next(iter(map_location.values()), None)
         if callable(map_location):  # As for torch.load: it is given a storage, and returns one on its device, or None.
@@ -333,6 +369,7 @@ class Module(DataHooks, ModuleHooks, HyperparametersMixin, nn.Module):
         """A copy or a pickle leaves the Trainer behind."""
         state: dict[str, Any] = super().__getstate__()
         state.pop("_trainer", None)
+        state.pop("_fabric", None)
         state.pop("_compiled_logs", None)
         return state
 
@@ -355,12 +392,10 @@ def _check_even_batches(trainer: Trainer, gathered: Any) -> None:
         )
 
 
-def _numbers_to_tensors(data: Any, device: torch.device) -> Any:
+def numbers_to_tensors(data: Any, device: torch.device) -> Any:
     if isinstance(data, (bool, int, float)) or (hasattr(data, "__array__") and not isinstance(data, Tensor)):
         return torch.as_tensor(data, device=device)
     items = children(data)
     return (
-        data
-        if items is None
-        else rebuild(data, {key: _numbers_to_tensors(item, device) for key, item in items.items()})
+        data if items is None else rebuild(data, {key: numbers_to_tensors(item, device) for key, item in items.items()})
     )

@@ -53,12 +53,23 @@ LOGGERS = dict.fromkeys(
 )
 
 OTHER_CLASSES = {
-    **dict.fromkeys(("BitsandbytesPrecision", "TransformerEnginePrecision"), "Subclass PrecisionPlugin."),
-    **dict.fromkeys(("DeepSpeedStrategy", "ModelParallelStrategy"), 'Use strategy="fsdp" or "ddp_sharded".'),
+    "BitsandbytesPrecision": "Subclass PrecisionPlugin.",
+    "TransformerEnginePrecision": 'Use precision="fp8".',
     "convert_zero_checkpoint_to_fp32_state_dict": "Checkpoints of every strategy load as they are.",
     "EvaluationLoop": "Use the hooks of validation and test.",
-    "Fabric": "Use a Trainer, or run this program on Lightning.",
 }
+
+PIPELINES = 'Use strategy="fsdp", or split the layers with ModelParallelStrategy.'
+
+PLUGIN_NAMES = {
+    **dict.fromkeys(("pipeline", "pipeline_parallel", "pp", "rpc_sequential"), ("pipeline parallelism", PIPELINES)),
+    "xla_fsdp": ("sharding over XLA's devices, or XLA on several hosts", 'Use strategy="xla" on one host.'),
+    "deepspeed_stage_3_offload_nvme": ("offloading to NVMe", 'Use strategy="deepspeed_stage_3_offload".'),
+    **dict.fromkeys(
+        ("transformer-engine", "transformer-engine-float16"), ("Transformer Engine", 'Use precision="fp8".')
+    ),
+}
+"""What each stands for, and what to use instead."""
 
 
 def refuse(what: str, instead: str) -> NoReturn:

@@ -19,6 +19,8 @@ from torchere.accelerators.optimizer_state import (
 )
 from torchere.devices import has_streams, is_started, make_current
 from torchere.errors import ConfigurationError
+from torchere.meta_device import pending
+from torchere.meta_device.empty_init import building_empty
 from torchere.plugins.precision import PrecisionPlugin
 from torchere.registry import Registry
 from torchere.seed import host_random_state, set_host_random_state
@@ -173,23 +175,53 @@ class Accelerator:
         self._is_composed = True
         reuse.note_use(self)
 
+    @contextmanager
+    def init_module(self, empty_init: bool) -> Iterator[None]:
+        """Around the building of a module. Weights that will stay whole are built as ever, whatever ``empty_init``."""
+        training_type = self.training_type_plugin
+        device = torch.device(training_type.root_device if training_type.runs_originals else "cpu")
+        is_empty = empty_init and training_type.shards_parameters
+        with building_empty() if is_empty else device, self.precision_plugin.module_init_context():
+            yield
+
     def setup(self, module: nn.Module, build_optimizers: Callable[[], list[Optimizer]] | None) -> list[Optimizer]:
         """Make the module ready to run, and to train if there are optimizers to build. Returns the final ones."""
         training_type, precision = self.training_type_plugin, self.precision_plugin
         self._is_running = True
         precision.convert_module(module)
         training_type.connect(module)
+        is_on_meta = training_type.root_device.type != "meta" and bool(pending.waiting(module))
+        if is_on_meta and not training_type.shards_parameters:
+            self._fill(module)
         training_type.model_to_device()
         training_type.shard_parameters()
+        if is_on_meta and training_type.shards_parameters:
+            self._fill(module)
         training_type.copy_module_state()
-        if build_optimizers is None:
-            return precision.connect(module, [])
-        optimizers = build_optimizers()
-        for optimizer in optimizers:
-            check_state_is_whole(optimizer, training_type)
-            training_type.check_optimizer(optimizer)
-            move_state_to_parameters(optimizer)
-        return self._use(training_type.wrap(precision.connect(module, optimizers)))
+        return precision.connect(module, []) if build_optimizers is None else self.setup_optimizers(build_optimizers)
+
+    def _fill(self, module: nn.Module) -> None:
+        """Give meta tensors their values, which all ranks draw from rank 0's random state."""
+        from torchere.meta_device.filling import fill
+
+        training_type = self.training_type_plugin
+        device = torch.device("cpu") if self.is_lazy else training_type.root_device
+        pending.allocate(module, device)
+        draws_as_rank_zero = torch.initial_seed() == training_type.broadcast(torch.initial_seed())
+        with nullcontext() if draws_as_rank_zero else self.isolated_random_state():
+            self.set_random_state(training_type.broadcast(self.random_state()))
+            fill(module, device)
+
+    def setup_optimizers(self, build_optimizers: Callable[[], list[Optimizer]]) -> list[Optimizer]:
+        """The second half of ``setup``."""
+        training_type = self.training_type_plugin
+        with training_type.building_optimizers():
+            optimizers = build_optimizers()
+            for optimizer in optimizers:
+                check_state_is_whole(optimizer, training_type)
+                training_type.check_optimizer(optimizer)
+                move_state_to_parameters(optimizer)
+        return self._use(training_type.wrap(self.precision_plugin.connect(training_type.module, optimizers)))
 
     def replace_optimizers(self, optimizers: list[Optimizer]) -> list[Optimizer]:
         """Go on with these, of which some may be in use already. All ranks call this, between two steps."""
@@ -248,11 +280,12 @@ class Accelerator:
         gradients = self.precision_plugin.gradients(self.training_type_plugin.gradient_holder(optimizer))
         self.training_type_plugin.scale_gradients(optimizer, gradients, factor)
 
-    def clip_gradients(self, optimizer: Optimizer, limit: float, algorithm: str) -> None:
+    def clip_gradients(self, optimizer: Optimizer, limit: float, algorithm: str) -> Tensor | None:
+        """Returns the norm before clipping, if it is by norm and the training type tells it."""
         training_type = self.training_type_plugin
         parameters = list(self.precision_plugin.main_params(training_type.gradient_holder(optimizer)))
         clip = training_type.clip_grad_norm if algorithm == "norm" else training_type.clip_grad_value
-        clip(optimizer, parameters, limit)
+        return clip(optimizer, parameters, limit)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any

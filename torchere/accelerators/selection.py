@@ -15,6 +15,7 @@ from torchere.registry import KINDS, StrategyRegistry
 from torchere.strategies import TrainingTypePlugin
 from torchere.strategies.launchers import is_interactive
 from torchere.strategies.launchers.script import end_earlier_job
+from torchere.unsupported import PLUGIN_NAMES, refuse
 
 Devices = int | str | Sequence[int]
 
@@ -113,6 +114,9 @@ def _label(choice: Any) -> str:
 
 def _kind_of(choice: Any, expected: str | None) -> str:
     if _is_name(choice):
+        if choice in PLUGIN_NAMES and choice not in StrategyRegistry:
+            what, instead = PLUGIN_NAMES[choice]
+            refuse(f"{what} ({choice!r})", instead)
         return StrategyRegistry.entry(choice, expected).kind
     if isinstance(choice, type):
         raise ConfigurationError(f"{choice.__name__} is a class. Pass an instance: {choice.__name__}().")
@@ -224,7 +228,8 @@ def _describe(accelerator: Accelerator, reasons: dict[str, str]) -> str:
         "accelerator": accelerator.accelerator_name,
         "strategy": training_type.strategy_name,
         "devices": len(training_type.devices),
-        "precision": precision.precision_name or precision.precision,
+        "precision": (precision.precision_name or precision.precision)
+        + (f" ({precision.remark})" if precision.remark else ""),
     }
     return ", ".join(
         f"{name}={value}" + (f" (auto: {reasons[name]})" if name in reasons else "") for name, value in choices.items()

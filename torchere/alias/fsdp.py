@@ -7,7 +7,7 @@ import torch
 from torchere.errors import ConfigurationError
 from torchere.unsupported import refuse
 
-_RESHARDS = {"FULL_SHARD": True, "SHARD_GRAD_OP": False}
+_RESHARDS = {"FULL_SHARD": True, "SHARD_GRAD_OP": False, "HYBRID_SHARD": True}
 _INSTEAD = {"NO_SHARD": 'Use strategy="ddp".'}
 
 _ALWAYS_SO = ("use_orig_params", "limit_all_gathers", "sync_module_states")
@@ -22,6 +22,9 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
         if name not in _RESHARDS:
             refuse(f"FSDPStrategy(sharding_strategy={name!r})", _INSTEAD.get(name, f"Choose {' or '.join(_RESHARDS)}."))
         options["reshard_after_forward"] = _RESHARDS[name]
+        arguments |= {"shard_group_size": "node"} if name == "HYBRID_SHARD" else {}
+    if (mesh := arguments.pop("device_mesh", None)) is not None:
+        *_, arguments["shard_group_size"] = getattr(mesh, "shape", mesh)
     if (precision := arguments.pop("mixed_precision", None)) is not None:
         from torch.distributed.fsdp import MixedPrecisionPolicy
 

@@ -42,8 +42,8 @@ _IN_BOTH: Table = {
     "strategies.parallel": {"strategies": "ParallelStrategy"},
     "strategies.single_device": {"strategies": "SingleDeviceStrategy"},
     "strategies.xla": {"strategies": "XLAStrategy"},
-    "strategies.deepspeed": {_MISSING: "DeepSpeedStrategy"},
-    "strategies.model_parallel": {_MISSING: "ModelParallelStrategy"},
+    "strategies.deepspeed": {"strategies": "DeepSpeedStrategy"},
+    "strategies.model_parallel": {"strategies": "ModelParallelStrategy"},
     "utilities.exceptions": {"utilities.exceptions": "MisconfigurationException"},
     "utilities.rank_zero": {
         "utilities": "rank_zero_info rank_zero_only rank_zero_warn",
@@ -188,9 +188,19 @@ _PYTORCH: Table = _IN_BOTH | {
 }
 
 _FABRIC: Table = _IN_BOTH | {
-    "": {"": "seed_everything", _MISSING: "Fabric"},
+    "": {"": "Fabric seed_everything", "fabric": "is_wrapped"},
     "accelerators": {"alias.functions": "find_usable_cuda_devices"},
-    "fabric": {_MISSING: "Fabric"},
+    "fabric": {"": "Fabric"},
+    "loggers.csv_logs": {"alias.fabric": "CSVLogger"},
+    "loggers.tensorboard": {"alias.fabric": "TensorBoardLogger"},
+    "strategies": {"": "STRATEGY_REGISTRY=StrategyRegistry"},
+    "strategies.dp": {"strategies": "DataParallelStrategy"},
+    "strategies.model_parallel": {"alias.fabric": "ModelParallelStrategy"},
+    "wrappers": {
+        "fabric": "is_wrapped _FabricModule=FabricModule",
+        "fabric.loader": "_FabricDataLoader=FabricLoader",
+        "optimization.managed": "_FabricOptimizer=ManagedOptimizer",
+    },
     **{f"plugins.environments.{path}": {"plugins.environments": name} for path, name in _ENVIRONMENTS.items()},
     "plugins.io.checkpoint_io": {"plugins": "CheckpointIO"},
     "plugins.io.torch_io": {"alias.base_classes": "TorchCheckpointIO"},
@@ -213,7 +223,7 @@ ROOTS: dict[str, Table] = {
     "lightning.fabric": _FABRIC,
     "pytorch_lightning": _PYTORCH,
     "lightning_fabric": _FABRIC,
-    "lightning": {"": _PYTORCH[""] | {_MISSING: "Fabric"}},
+    "lightning": {"": _PYTORCH[""] | {"fabric": "Fabric"}},
 }
 
 

@@ -67,8 +67,24 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
+def is_partitioned(value: Any) -> bool:
+    """Whether this is a parameter under DeepSpeed's stage 3, which is empty except while its layer runs."""
+    return isinstance(value, Tensor) and hasattr(value, "ds_tensor")
+
+
+def is_shared_out(value: Any) -> bool:
+    """Whether the ranks each hold a share of it, in either way."""
+    return is_sharded(value) or is_partitioned(value)
+
+
+def whole_shape(tensor: Any) -> torch.Size:
+    shape: torch.Size = tensor.ds_shape if is_partitioned(tensor) else tensor.shape
+    return shape
+
+
 def local_part(tensor: Any) -> Tensor:
     """What this rank holds of a tensor, outside autograd."""
+    tensor = tensor.ds_tensor if is_partitioned(tensor) else tensor
     local: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
     return local
 

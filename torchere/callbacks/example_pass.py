@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from torchere.accelerators import CPUAccelerator
-from torchere.batches.nesting import is_sharded, move_to_device
+from torchere.batches.nesting import is_shared_out, move_to_device
 
 
 def run_example(module: Any) -> None:
     """Call ``forward`` in eval mode, unless there is no example, or a tensor is lazy or sharded."""
     example, tensors = getattr(module, "example_input_array", None), [*chain(module.parameters(), module.buffers())]
     # A forward pass would initialise lazy layers, on this rank alone and with other random numbers than training's.
-    if example is None or any(is_sharded(tensor) or nn.parameter.is_lazy(tensor) for tensor in tensors):
+    if example is None or any(is_shared_out(tensor) or nn.parameter.is_lazy(tensor) for tensor in tensors):
         return
     device = getattr(module, "device", tensors[0].device if tensors else torch.device("cpu"))
     with ExitStack() as stack, torch.no_grad():

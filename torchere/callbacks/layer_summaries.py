@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchere import argument_checks as check
+from torchere.batches.nesting import whole_shape
 from torchere.callbacks.example_pass import parts_of, run_example, takes_hooks
 from torchere.errors import warn
 
@@ -39,7 +40,7 @@ def get_formatted_model_size(total_model_size: float) -> str:
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(parameter.numel() for parameter in parameters if not nn.parameter.is_lazy(parameter))
+    return sum(whole_shape(parameter).numel() for parameter in parameters if not nn.parameter.is_lazy(parameter))
 
 
 class LayerSummary:
@@ -158,7 +159,10 @@ class ModelSummary:
     @property
     def model_size(self) -> float:
         """Of the parameters, in megabytes."""
-        return sum(parameter.numel() * parameter.element_size() for parameter in self._known_parameters()) / 1e6
+        return (
+            sum(whole_shape(parameter).numel() * parameter.element_size() for parameter in self._known_parameters())
+            / 1e6
+        )
 
     @property
     def total_flops(self) -> int:

@@ -10,7 +10,7 @@ from torch import nn
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
-from torchere.batches.nesting import tensors_in
+from torchere.batches.nesting import tensors_in, whole_shape
 from torchere.callbacks.base import Callback
 from torchere.callbacks.example_pass import parts_of, run_example, takes_hooks
 from torchere.console import print_table
@@ -104,7 +104,7 @@ def _counts(module: nn.Module) -> tuple[str, str]:
     """Of all parameters and of the trainable ones. A lazy parameter's size is unknown, which ``+?`` shows."""
 
     def count(parameters: list[nn.Parameter]) -> str:
-        sizes = [parameter.numel() for parameter in parameters if not nn.parameter.is_lazy(parameter)]
+        sizes = [whole_shape(parameter).numel() for parameter in parameters if not nn.parameter.is_lazy(parameter)]
         return f"{sum(sizes):,}" + ("+?" if len(sizes) < len(parameters) else "")
 
     parameters = list(module.parameters())

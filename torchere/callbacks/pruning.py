@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
-from torchere.batches.nesting import is_sharded
+from torchere.batches.nesting import is_shared_out
 from torchere.callbacks import pruning_masks as masks
 from torchere.callbacks.averaged_copy import copy_of
 from torchere.callbacks.base import Callback
@@ -200,7 +200,7 @@ class ModelPruning(Callback):
         ]
 
     def _refuse_shards(self, module: Module) -> None:
-        if any(map(is_sharded, module.parameters())):
+        if any(map(is_shared_out, module.parameters())):
             raise ConfigurationError(
                 f"{type(self).__name__} compares whole parameters, which strategy="
                 f'{module.trainer.strategy.strategy_name!r} has sharded. Use strategy="ddp" or "ddp_zero1".'

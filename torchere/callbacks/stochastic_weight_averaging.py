@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import swa_utils
 
 from torchere import argument_checks as check
-from torchere.batches.nesting import is_sharded
+from torchere.batches.nesting import is_shared_out
 from torchere.callbacks import batch_norm_epoch
 from torchere.callbacks.averaged_copy import AveragedCopy
 from torchere.callbacks.base import Callback
@@ -109,7 +109,7 @@ class StochasticWeightAveraging(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         name, limit = type(self).__name__, trainer.max_epochs
-        if any(map(is_sharded, pl_module.parameters())):
+        if any(map(is_shared_out, pl_module.parameters())):
             raise ConfigurationError(
                 f"{name} copies the whole model, which strategy={trainer.strategy.strategy_name!r} has sharded. Use "
                 'strategy="ddp_sharded".'

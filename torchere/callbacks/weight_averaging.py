@@ -9,7 +9,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from torchere import argument_checks as check
 from torchere.argument_checks import checked
-from torchere.batches.nesting import is_sharded
+from torchere.batches.nesting import is_shared_out
 from torchere.callbacks.averaged_copy import AveragedCopy
 from torchere.callbacks.overrides import ActsAfterRounds
 from torchere.checkpoint_format import load_weights, with_plain_keys
@@ -74,7 +74,7 @@ class WeightAveraging(ActsAfterRounds):
             self._start(trainer, pl_module)
 
     def _start(self, trainer: Trainer, pl_module: Module) -> None:
-        if any(map(is_sharded, pl_module.parameters())):
+        if any(map(is_shared_out, pl_module.parameters())):
             raise ConfigurationError(
                 f"{type(self).__name__} copies the whole model, which strategy={trainer.strategy.strategy_name!r} "
                 'has sharded. Use strategy="ddp_sharded".'

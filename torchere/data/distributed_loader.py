@@ -63,6 +63,8 @@ class LoaderSettings:
     epoch_watch: EpochWatch | None = None
     batches_per_update: int | None = None
     """That of the fit which the loader belongs to. If set, the batches that count do not depend on the ranks."""
+    least_piece: Callable[[], int] | None = None
+    """If set, a last round with too few batches is cut up among the ranks, in pieces of at least so many samples."""
 
     def layout(self, rank_count: int) -> RoundLayout:
         return RoundLayout(rank_count, self.batches_per_update if self.training else None)

@@ -76,7 +76,7 @@ class ShardedLoader(_OnSeveralRanks):
 
     is_sharded = True
     _sharer: ShardedBatchSampler | SharedBatches
-    _has_measured = False
+    _has_measured = _cuts_up_last_round = False
 
     def _measure(self) -> int | None:
         loader = self.loader
@@ -111,7 +111,8 @@ class ShardedLoader(_OnSeveralRanks):
     def _agree_on_round(self, index: int, batch: Any) -> tuple[Any, int]:
         served = self._sharer.ranks_served(index)
         if self._available is not None:  # An endless sampler may have a length.
-            served = min(served, self._available - self._left_out - self.layout.batches_in(index))
+            left = self._available - self._left_out - self.layout.batches_in(index)
+            served = served if self._cuts_up_last_round and left > 0 else min(served, left)
         if self.ranks.data_parallel_rank >= served:
             return NO_BATCH, served
         if batch is NO_BATCH:
@@ -145,6 +146,10 @@ class ShardedByIndex(ShardedLoader):
         # It never falls, because persistent workers keep their number.
         ahead = max(self._most_read_ahead, self._workers_read_ahead + (self.settings.prefetch_batches or 0))
         self._most_read_ahead = ahead
+        self._cuts_up_last_round = bool(self.settings.least_piece and self._batcher and self._has_stock_samplers)
+        sharer.least_piece = (
+            self.settings.least_piece() if self.settings.least_piece and self._cuts_up_last_round else 0
+        )
         sharer.draws_at_once = can_draw_at_once(sharer.source)
         if self._has_stock_samplers:
             sharer.stride = max(64 if sharer.draws_at_once else 16, 512 // self.ranks.data_parallel_size) + ahead

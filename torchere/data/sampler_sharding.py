@@ -100,6 +100,8 @@ class ShardedBatchSampler(RecordingSampler):
         self._ranks, self._layout = ranks, layout or RoundLayout(ranks.data_parallel_size)
         self.stride, self.lead = stride, 2 * stride
         self.draws_at_once = False
+        self.least_piece = 0
+        """Above 0, batches of the last round are cut into pieces of at least this size, so that no rank is idle."""
         self.mirror: Mirror | None = None
         self._order: EpochOrder | None = None
         self._own_batches: deque[Any] = deque()
@@ -145,6 +147,10 @@ class ShardedBatchSampler(RecordingSampler):
         layout, rank, first_round = self._layout, self._ranks.data_parallel_rank, self._shared_rounds
         count = layout.batches_in(first_round + rounds) - self._shared_count
         batches: Sequence[Any] = self._order.take(count) if self._order else self._walk(count)
+        has_ended = len(batches) < count
+        if has_ended and self.least_piece and (left := len(batches) % layout.rank_count):
+            whole = [batches[index] for index in range(len(batches))]
+            batches = whole[:-left] + _cut_up(whole[-left:], layout.rank_count, self.least_piece)
         start = 0
         for width in map(layout.width, range(first_round, first_round + rounds)):
             # A rank that the layout leaves idle loads the round's first batch, and drops it. So a rank's nth batch
@@ -154,7 +160,7 @@ class ShardedBatchSampler(RecordingSampler):
             start += width
         self._shared_rounds += rounds
         self._shared_count += len(batches)
-        if len(batches) < count:
+        if has_ended:
             self._finished, self._order = True, None
 
     def _walk(self, count: int) -> list[Any]:
@@ -171,6 +177,19 @@ class ShardedBatchSampler(RecordingSampler):
         batches = ranks.broadcast(mine) if self._ranks_differ else mine
         mirror.compare(batches, mine, has_ended=len(batches) < count)
         return batches
+
+
+def _cut_up(batches: list[list[Any]], count: int, least: int) -> list[list[Any]]:
+    """Up to ``count`` pieces, in order. Each is part of one batch, so the collate function can make a batch of it."""
+    cuts = [1] * len(batches)
+    for _ in range(count - len(batches)):
+        place = max(range(len(batches)), key=lambda index: len(batches[index]) / (cuts[index] + 1))
+        cuts[place] += len(batches[place]) // (cuts[place] + 1) >= least
+    return [
+        batch[len(batch) * piece // pieces : len(batch) * (piece + 1) // pieces]
+        for batch, pieces in zip(batches, cuts, strict=True)
+        for piece in range(pieces)
+    ]
 
 
 def _without_tensors(indices: Any) -> Any:

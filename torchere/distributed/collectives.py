@@ -1,6 +1,6 @@
 """Collectives on tensors that torch lacks: gathering unequal lengths, and copying many tensors at once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partialmethod
 from typing import Any
@@ -16,6 +16,7 @@ from torchere.internals.distributed import broadcast_in_buckets
 Layout = tuple[torch.Size, torch.dtype]
 
 _BUCKET_BYTES = 64 * 2**20
+_is_allowed = False
 
 # The methods of ProcessGroup that torch.distributed's collectives end in.
 _COLLECTIVES = [
@@ -82,7 +83,7 @@ def copy_from(src: int, tensors: Iterable[Tensor]) -> None:
 
 
 @contextmanager
-def refused(reason: str, except_on: Any = None) -> Iterator[None]:
+def refused(reason: str, except_on: Collection[Any] = ()) -> Iterator[None]:
     """Make every collective raise, be it ours, the user's own or one inside a layer such as SyncBatchNorm.
 
     This patches ``ProcessGroup``, for the length of one uneven round. A group has no hook that runs before a
@@ -90,7 +91,7 @@ def refused(reason: str, except_on: Any = None) -> Iterator[None]:
     """
 
     def refuse(group: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if group is not except_on:
+        if not _is_allowed and group not in except_on:
             raise RankError(reason)
         return original.__get__(group)(*args, **kwargs)
 
@@ -103,3 +104,14 @@ def refused(reason: str, except_on: Any = None) -> Iterator[None]:
     finally:
         for name, method in originals.items():
             setattr(dist.ProcessGroup, name, method)
+
+
+@contextmanager
+def allowed() -> Iterator[None]:
+    """Within ``refused``, for code whose collectives are right even if a rank takes part with a dummy batch."""
+    global _is_allowed
+    before, _is_allowed = _is_allowed, True
+    try:
+        yield
+    finally:
+        _is_allowed = before

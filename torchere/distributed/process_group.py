@@ -108,13 +108,17 @@ def _open_host_group(timeout: timedelta) -> None:
     _groups.update(default=dist.group.WORLD, host=group)
 
 
-def _new_group(backend: str, timeout: timedelta) -> Any:
+def _new_group(backend: str, timeout: timedelta, members: list[list[int]] | None = None) -> Any:
     """A group in which gloo connects a rank to about 2 log2(W) others, and not to all.
 
     Those connections are made here, because waiting to connect to a rank that has died lasts the whole timeout.
+    ``members`` makes several groups side by side, of which this rank gets its own.
     """
     with _connecting(backend), sockets.connecting_on_first_use():
-        group = dist.new_group(backend=backend, timeout=timeout)
+        if members:
+            group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
+        else:
+            group = dist.new_group(backend=backend, timeout=timeout)
         if dist.get_backend(group) == "gloo":
             dist.barrier(group)  # With the ranks 1, 2, 4, ... places away, which serve rings and broadcasts too.
         elif "cpu:gloo" in backend:
@@ -293,11 +297,19 @@ def host_group() -> Any:
     return _groups["host"]
 
 
-def sharding_mesh(device: torch.device, backend: str, timeout: timedelta) -> Any:
-    """A group of its own for sharded tensors, which also serves those that are offloaded to the host."""
-    if (key := f"shards on {device.type}") not in _groups:
+def sharding_mesh(device: torch.device, backend: str, timeout: timedelta, axes: dict[str, int] | None = None) -> Any:
+    """Groups of their own for sharded tensors, which also serve those that are offloaded to the host.
+
+    ``axes`` gives the names and sizes of a grid, in which neighbouring ranks share a row. By default all form one row.
+    """
+    if (key := f"shards on {device.type} in {axes}") not in _groups:
         backends = backend if backend == "gloo" or ":" in backend else f"cpu:gloo,{device.type}:{backend}"
-        _groups[key] = dist.DeviceMesh.from_group(_new_group(backends, timeout), device.type)
+        if axes:
+            grid = torch.arange(dist.get_world_size(), device="cpu").view(*axes.values())
+            groups = [_new_group(backends, timeout, lines.tolist()) for lines in (grid.T, grid)]
+            _groups[key] = dist.DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=tuple(axes))
+        else:
+            _groups[key] = dist.DeviceMesh.from_group(_new_group(backends, timeout), device.type)
     return _groups[key]
 
 

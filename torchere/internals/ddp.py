@@ -33,6 +33,12 @@ def has_averaged_all_gradients(ddp: DistributedDataParallel) -> bool:
     return True
 
 
+def fix_buckets(ddp: DistributedDataParallel) -> None:
+    """Lay them out now and for good, in the order of the parameters. DDP would do so after its first backward pass."""
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()
+
+
 def remove_gradient_hooks(ddp: DistributedDataParallel) -> None:
     """Stop it from averaging gradients. It would otherwise go on until it is garbage-collected."""
     ddp._remove_autograd_hooks()

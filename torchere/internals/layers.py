@@ -16,3 +16,8 @@ def pruning_hooks(layer: nn.Module) -> dict[str, Any]:
     """By the name of each pruned tensor of this one layer. ``prune.is_pruned`` does not say which they are."""
     hooks = layer._forward_pre_hooks.values()
     return {hook._tensor_name: hook for hook in hooks if isinstance(hook, BasePruningMethod)}
+
+
+def torchs_initialiser(layer: nn.Module) -> Any:
+    """Two of torch's classes have a private method where all others have ``reset_parameters``. None for the rest."""
+    return type(layer)._reset_parameters if isinstance(layer, (nn.MultiheadAttention, nn.Transformer)) else None

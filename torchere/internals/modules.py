@@ -67,9 +67,9 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
     module._apply(convert)
 
 
-def has_loading_code(module: nn.Module) -> bool:
+def has_loading_code(module: nn.Module, harmless_hook_ids: Collection[int] = ()) -> bool:
     """Whether a hook or an override takes part when this one layer loads its weights. torch lists neither."""
-    has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    has_hooks = {*module._load_state_dict_pre_hooks, *module._load_state_dict_post_hooks}.difference(harmless_hook_ids)
     is_torchs_own = getattr(module._load_from_state_dict, "__func__", None) is nn.Module._load_from_state_dict
     return bool(has_hooks) or not is_torchs_own
 

@@ -47,6 +47,10 @@ def change_count(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def can_be_swapped(tensor: Tensor) -> bool:
     """Whether no graph or weak reference holds the tensor. ``torch.utils.swap_tensors`` tells that only by raising."""
     return not weakref.getweakrefs(tensor) and tensor._use_count() <= 1  # type: ignore[attr-defined]

@@ -37,7 +37,7 @@ class surviving_failure:
         return True
 
 
-def write_metrics(loggers: Iterable[Logger], metrics: Mapping[str, float], step: int) -> None:
+def write_metrics(loggers: Iterable[Logger], metrics: Mapping[str, float], step: int | None) -> None:
     """Each logger gets a dict of its own, which it may keep or change."""
     for logger in loggers:
         with surviving_failure(logger, "log metrics"):

@@ -90,11 +90,11 @@ class Update:
         if self._hooks.before_step:
             self._hooks.before_step(optimizer)
 
-    def clip(self, optimizer: Optimizer, limit: float, algorithm: str = "norm") -> None:
-        """By ``"norm"`` or by ``"value"``."""
+    def clip(self, optimizer: Optimizer, limit: float, algorithm: str = "norm") -> Tensor | None:
+        """By ``"norm"``, which it returns, or by ``"value"``."""
         if self._precision.scales_loss:  # A caller that steps by hand clips before the gradients are finished.
             self._accelerator.finish_gradients(optimizer)
-        self._accelerator.clip_gradients(optimizer, limit, algorithm)
+        return self._accelerator.clip_gradients(optimizer, limit, algorithm)
 
     def end(self) -> None:
         """Call once all optimizers have stepped: until then, their gradients must carry the same loss scale."""

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torchere.plugins.io import AsyncCheckpointIO
     from torchere.plugins.precision import (
         ApexMixedPrecisionPlugin,
+        Float8Precision,
         MixedPrecision,
         NativeMixedPrecisionPlugin,
         TPUHalfPrecisionPlugin,
@@ -21,6 +22,7 @@ else:
         {
             "AsyncCheckpointIO": "io",
             "ApexMixedPrecisionPlugin": "precision",
+            "Float8Precision": "precision",
             "MixedPrecision": "precision",
             "NativeMixedPrecisionPlugin": "precision",
             "TPUHalfPrecisionPlugin": "precision",
@@ -33,6 +35,7 @@ __all__ = [
     "CheckpointIO",
     "ClusterEnvironment",
     "DoublePrecision",
+    "Float8Precision",
     "HalfPrecision",
     "MixedPrecision",
     "MixedPrecisionPlugin",

@@ -4,14 +4,16 @@ from typing import TYPE_CHECKING
 
 from torchere.lazy import on_first_use
 from torchere.registry import StrategyRegistry
-from torchere.strategies.base import Step, TrainingTypePlugin
+from torchere.strategies.base import Step, TrainingTypePlugin, UpdateSettings
 from torchere.strategies.single_device import SingleDeviceStrategy
 
 if TYPE_CHECKING:
     from torchere.strategies.ddp import DDPStrategy
+    from torchere.strategies.deepspeed import DeepSpeedStrategy
     from torchere.strategies.distributed import DistributedStrategy
     from torchere.strategies.dp import DataParallelStrategy
-    from torchere.strategies.fsdp import FSDPStrategy
+    from torchere.strategies.fsdp import FSDPStrategy, HSDPStrategy
+    from torchere.strategies.model_parallel import ModelParallelStrategy
     from torchere.strategies.parallel import ParallelStrategy
     from torchere.strategies.sharded import DDPShardedStrategy
     from torchere.strategies.xla import XLAStrategy
@@ -24,6 +26,9 @@ else:
             "DistributedStrategy": "distributed",
             "DataParallelStrategy": "dp",
             "FSDPStrategy": "fsdp",
+            "HSDPStrategy": "fsdp",
+            "ModelParallelStrategy": "model_parallel",
+            "DeepSpeedStrategy": "deepspeed",
             "ParallelStrategy": "parallel",
             "DDPShardedStrategy": "sharded",
             "XLAStrategy": "xla",
@@ -44,6 +49,12 @@ for _class_name, _names in {
     "ZeroRedundancyStrategy": ["ddp_zero1"],
     "DDPShardedStrategy": ["ddp_sharded"],
     "FSDPStrategy": ["fsdp", "fsdp_cpu_offload"],
+    "HSDPStrategy": ["hsdp"],
+    "ModelParallelStrategy": ["model_parallel"],
+    "DeepSpeedStrategy": [
+        "deepspeed",
+        *(f"deepspeed_stage_{stage}{end}" for stage in (1, 2, 3) for end in ("", "_offload")),
+    ],
     "XLAStrategy": ["xla"],
 }.items():
     StrategyRegistry._defer("strategy", _names, __name__, _class_name)
@@ -52,14 +63,18 @@ __all__ = [
     "DDPShardedStrategy",
     "DDPStrategy",
     "DataParallelStrategy",
+    "DeepSpeedStrategy",
     "DistributedStrategy",
     "FSDPStrategy",
+    "HSDPStrategy",
+    "ModelParallelStrategy",
     "ParallelStrategy",
     "SingleDeviceStrategy",
     "Step",
     "Strategy",
     "StrategyRegistry",
     "TrainingTypePlugin",
+    "UpdateSettings",
     "XLAStrategy",
     "ZeroRedundancyStrategy",
 ]

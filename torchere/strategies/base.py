@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from torchere import argument_checks as check
 from torchere.batches.nesting import move_to_device
+from torchere.computed import computed
 from torchere.distributed import mesh, metric_sync
 from torchere.distributed.reductions import Operation
 from torchere.errors import ConfigurationError
@@ -20,6 +21,7 @@ from torchere.internals.optimizers import step_quickly
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO, TorchCheckpointIO, mapped, shards
 from torchere.plugins.io.base import load_through
+from torchere.plugins.io.shares import gathered
 from torchere.registry import Registry
 
 T = TypeVar("T")
@@ -59,6 +61,20 @@ class Step:
     """Already entered in the calling thread. Any other thread that runs the step must enter it too."""
     end: Callable[[Any], Any] | None = None
     """The module's ``training_step_end`` or the like, if it has one."""
+    call_on: Callable[..., Any] | None = None
+    """The same as ``call``, with a replica as its first argument. None if that is the replica's method of ``name``."""
+
+
+@dataclass(frozen=True)
+class UpdateSettings:
+    """What a program has asked of its updates, for a training type that has a configuration of its own."""
+
+    precision: str
+    accumulate_grad_batches: int | None = None
+    """None where it is not known. The same holds for ``batch_size``."""
+    gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str | None = None
+    batch_size: int | None = None
 
 
 class TrainingTypePlugin(ABC):
@@ -78,6 +94,10 @@ class TrainingTypePlugin(ABC):
     supports_compile: ClassVar[bool] = True
     runs_originals: ClassVar[bool] = True
     """Whether steps run on the user's own module and optimizers, and not on copies or shards of them."""
+    shards_parameters: bool = False
+    """Whether a rank holds only a share of the weights, so that the model must never be whole on its device."""
+    exclude_frozen_parameters: bool = False
+    """As the module's attribute of this name, which Lightning has as an argument of one strategy."""
     runs_lazy_devices: ClassVar[bool] = False
     """Whether it can drive devices that only record operations, as XLA's do."""
     cluster_environment: ClusterEnvironment | None = None
@@ -168,6 +188,11 @@ class TrainingTypePlugin(ABC):
         """The process group of this rank and one rank for each other batch. As in torch, None is the whole world."""
         return None
 
+    @computed
+    def device_mesh(self) -> Any:
+        """The ``DeviceMesh`` by which a module may split itself in ``configure_model``, if there is one."""
+        return None
+
     @property
     def needs_every_rank_to_step(self) -> bool:
         """Whether a forward pass is a collective. A rank without a batch then runs a dummy batch of weight 0."""
@@ -186,6 +211,9 @@ class TrainingTypePlugin(ABC):
 
     # Set-up, in the order of the calls
 
+    def check_settings(self, settings: UpdateSettings) -> None:
+        """Raise ``ConfigurationError`` to refuse them. It is called again as training starts, when more is known."""
+
     def check_module(self, module: nn.Module) -> None:
         """Raise ``ConfigurationError`` to refuse the module."""
         if SHARDED_ROOT in vars(module):
@@ -201,6 +229,10 @@ class TrainingTypePlugin(ABC):
         """
         return work()
 
+    def is_configured(self, module: nn.Module) -> bool:
+        """Whether ``configure_model`` is left out, because it must not split the module a second time."""
+        return False
+
     def shard(self, layer: M) -> M:
         """For ``configure_model``: shard this finished layer now, if parameters are sharded at all, and return it."""
         return layer
@@ -214,6 +246,10 @@ class TrainingTypePlugin(ABC):
 
     def shard_parameters(self) -> None:
         """Replace the module's parameters by shards, before optimizers are built on them."""
+
+    def building_optimizers(self) -> AbstractContextManager[None]:
+        """Entered around ``configure_optimizers``."""
+        return nullcontext()
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """Raise ``ConfigurationError`` to refuse it. It is still as the user built it, on the module's own weights."""
@@ -275,9 +311,9 @@ class TrainingTypePlugin(ABC):
         if with_gradients := [parameter for parameter in parameters if parameter.grad is not None]:
             nn.utils.clip_grad_value_(with_gradients, limit)
 
-    def clip_grad_norm(self, optimizer: Optimizer, parameters: Iterable[Tensor], max_norm: float) -> None:
-        """Clip by the norm of the whole gradient, wherever its parts live."""
-        nn.utils.clip_grad_norm_(parameters, max_norm)
+    def clip_grad_norm(self, optimizer: Optimizer, parameters: Iterable[Tensor], max_norm: float) -> Tensor | None:
+        """Clip by the norm of the whole gradient, wherever its parts live. Return that norm, for Fabric's users."""
+        return nn.utils.clip_grad_norm_(parameters, max_norm)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         if closure is not None:
@@ -289,6 +325,10 @@ class TrainingTypePlugin(ABC):
     def named_gradients(self) -> dict[str, Tensor]:
         """Those that this rank holds, by their parameter's name. They are not copies."""
         return {name: p.grad for name, p in self.module.named_parameters() if p.grad is not None}
+
+    def gradient_norms(self, order: float) -> dict[str, Tensor]:
+        """The norm of each parameter's whole gradient, by name. All ranks call this."""
+        return {name: gathered(gradient.detach().norm(order)) for name, gradient in self.named_gradients().items()}
 
     def load_gradients(self, gradients: dict[str, Tensor]) -> None:
         """Replace the gradients of the parameters with these names."""

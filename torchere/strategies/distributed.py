@@ -247,6 +247,11 @@ class DistributedStrategy(ParallelStrategy):
         else:
             self._shared_buffers.copy_from(src, any_changed=bool(any_buffer))
 
+    def _copy_buffers(self, src: int) -> None:
+        """In place of ``copy_module_state``, where the ranks have no copies of the parameters."""
+        (any_changed,) = process_group.meet("copying weights or buffers", [self._shared_buffers.have_changed()])
+        self._shared_buffers.copy_from(src, bool(any_changed))
+
     def shared_buffers(self) -> list[Tensor]:
         """The buffers that all ranks hold in common."""
         ignored = ignored_names(self.module)

@@ -5,7 +5,7 @@ from collections import Counter
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchere.errors import ConfigurationError, warn
+from torchere.errors import ConfigurationError, RankError, warn
 from torchere.rank_zero import rank_zero_only
 from torchere.strategies.shared_state.parameters import listed
 
@@ -34,6 +34,24 @@ def refuse_lazy(module: nn.Module, strategy_name: str) -> None:
             f"strategy={strategy_name!r} cannot copy lazy parameters, which have no shape yet: {listed(names)}. Call "
             "the model once on a sample input, at the end of __init__ or in configure_model."
         )
+
+
+def different_parameters_error(names_of_ranks: list[list[str]], strategy_name: str) -> RankError:
+    used = list(map(set, names_of_ranks))
+    names = listed(sorted(set.union(*used) - set.intersection(*used))) or "the same ones, in another order"
+    return RankError(
+        f"The ranks' losses depend on different parameters ({names}), which strategy={strategy_name!r} "
+        'cannot average. Use each in every step, or use strategy="ddp_sharded".'
+    )
+
+
+def only_optimizer(optimizers: list[Optimizer], strategy_name: str) -> Optimizer:
+    if len(optimizers) != 1:
+        raise ConfigurationError(
+            f"strategy={strategy_name!r} trains a module with one optimizer, which is set up with it, and this one has "
+            f'{len(optimizers)}. Use groups of parameters in one optimizer, or strategy="ddp_zero1".'
+        )
+    return optimizers[0]
 
 
 def outside_of(module: nn.Module, optimizer: Optimizer) -> list[Tensor]:

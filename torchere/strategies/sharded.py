@@ -15,9 +15,10 @@ from torchere.internals.autograd import gradient_order
 from torchere.internals.fairscale import limit_gradients_under_way, remove_gradient_hooks
 from torchere.strategies.base import Backward, Step
 from torchere.strategies.distributed import DistributedStrategy
+from torchere.strategies.gradient_shares import clip_by_norm, spread_overflow
 from torchere.strategies.optimizer_shards import OptimizerShardingStrategy
 from torchere.strategies.optimizer_shards.share import parameters_of
-from torchere.strategies.parameter_checks import refuse_lazy, refuse_sparse
+from torchere.strategies.parameter_checks import only_optimizer, refuse_lazy, refuse_sparse
 from torchere.strategies.shared_state.gradients import trainable
 
 _GRADIENTS_UNDER_WAY = 6
@@ -47,7 +48,7 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
         return OSS(groups, make_local)
 
     def wrap(self, optimizers: list[Optimizer]) -> list[Optimizer]:
-        (optimizer,) = optimizers
+        optimizer = only_optimizer(optimizers, self.strategy_name)
         refuse_lazy(self.module, self.strategy_name)
         return [self._wrap_for(optimizer)]
 
@@ -164,15 +165,11 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
             others = next(parameter for parameter in self._parameters if parameter not in self._own)
             gradients = [torch.zeros_like(others)]
             others.grad = gradients[0]
-        overflows = ~nn.utils.get_total_norm(gradients, float("inf")).isfinite()  # It stays on the device: no wait.
-        gradients[0].masked_fill_(collectives.reduce(overflows.int(), "max", None).bool(), torch.inf)
+        spread_overflow(gradients, self.root_device)
 
-    def clip_grad_norm(self, optimizer: Optimizer, parameters: Iterable[Tensor], max_norm: float) -> None:
+    def clip_grad_norm(self, optimizer: Optimizer, parameters: Iterable[Tensor], max_norm: float) -> Tensor | None:
         # OSS.clip_grad_norm would remember which parameters had a gradient in the first update.
-        own = [parameter for parameter in parameters if parameter.grad is not None]
-        gradients: Any = [parameter.grad for parameter in own] or [torch.zeros((), device=self.root_device)]
-        total = collectives.reduce(nn.utils.get_total_norm(gradients).double().square(), "sum", None).sqrt()
-        nn.utils.clip_grads_with_norm_(own, max_norm, total)
+        return clip_by_norm(parameters, max_norm, self.root_device)
 
     def teardown(self) -> None:
         self._release_wrapper()

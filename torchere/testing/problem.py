@@ -129,6 +129,14 @@ class Problem(Module):
 
     # The hand-written loop calls none of the following
 
+    def configure_model(self) -> None:
+        if self.device_mesh is not None and "tensor_parallel" in (self.device_mesh.mesh_dim_names or ()):
+            from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+            parallelize_module(
+                self.net, self.device_mesh["tensor_parallel"], {"0": ColwiseParallel(), "4": RowwiseParallel()}
+            )
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.thaw(self.global_step)
         strategy = self.trainer.strategy

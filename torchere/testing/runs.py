@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchere.batches.nesting import is_sharded
+from torchere.batches.nesting import is_shared_out
 from torchere.callbacks import ModelCheckpoint
 from torchere.matmul_precision import matmul_settings
 from torchere.registry import StrategyRegistry
@@ -109,7 +109,7 @@ class Runs:
             trainer.fit(model, training, self._same_batch_for_all() if plan.validates else [], ckpt_path=ckpt_path)
         after = _process_state(self.strategy.root_device)
         left = [f"{name} was {was} and is {after[name]}" for name, was in before.items() if after.get(name, was) != was]
-        if any(not is_sharded(parameter) and not parameter.is_cpu for parameter in model.parameters()):
+        if any(not is_shared_out(parameter) and not parameter.is_cpu for parameter in model.parameters()):
             left.append("the weights are still on the device")
         trainer.save_checkpoint(path := self._path(f"{self.strategy.broadcast(uuid.uuid4())}.ckpt"), weights_only=True)
         trainer.strategy.barrier()

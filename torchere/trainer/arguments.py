@@ -20,7 +20,7 @@ from torchere.internals.compiler import compiler_of, uncompiled
 from torchere.loggers import CSVLogger, Logger, TensorBoardLogger
 from torchere.module import Module
 from torchere.profilers import Profiler
-from torchere.strategies import TrainingTypePlugin
+from torchere.strategies import TrainingTypePlugin, UpdateSettings
 from torchere.trainer.loops.compiling import Compiler
 from torchere.trainer.state import PREDICT, TRAIN, VALIDATE
 from torchere.unsupported import refuse_hooks
@@ -201,6 +201,13 @@ def _check_batches_per_update(trainer: Trainer) -> None:
             f"{type(scheduler).__name__} sets accumulate_grad_batches, which batches_per_update="
             f"{trainer.batches_per_update} excludes. Drop one of the two."
         )
+
+
+def check_with_strategy(trainer: Trainer, batch_size: Any = None) -> None:
+    rounds = trainer.rounds_per_update if trainer.batches_per_update else trainer.accumulate_grad_batches
+    clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+    size = batch_size if isinstance(batch_size, int) else None
+    trainer.strategy.check_settings(UpdateSettings(trainer.precision_plugin.precision, rounds, *clipping, size))
 
 
 def check_compile(strategy: TrainingTypePlugin) -> None:

@@ -1,11 +1,8 @@
 """What callbacks and hooks can ask the Trainer to do."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
-
-import torch
 
 from torchere.console import printable
 from torchere.distributed.reductions import distinct
@@ -46,6 +43,17 @@ class TrainerMethods(LightningProperties):
         self.profiler.timed("save checkpoint", run.writer.save)(filepath, bool(weights_only), storage_options)
         if self.state.status != "running":
             self.strategy.checkpoint_io.teardown()
+
+    def save_pretrained(self, folder: Location, model: Any = None, merge_adapters: bool = False) -> None:
+        """Write the module's Hugging Face model as a folder of safetensors that ``from_pretrained`` opens.
+
+        ``model`` chooses among several. Of a PEFT model that is the adapters, unless ``merge_adapters``.
+        """
+        from torchere.pretrained import save_pretrained
+
+        if reason := self.run.why_it_cannot_save():
+            raise ConfigurationError(f"save_pretrained was called {reason}")
+        save_pretrained(self.strategy, self.lightning_module, model, folder, merge_adapters)
 
     def training_record(self) -> dict[str, Any] | None:
         """The fit loop's state, during or after ``fit``. Only the rank that writes has the other ranks' records."""
@@ -102,9 +110,9 @@ class TrainerMethods(LightningProperties):
         if self.is_global_zero:
             print(*args, **kwargs)
 
-    @contextmanager
-    def init_module(self) -> Iterator[None]:
-        """Build a module inside this to have its weights on the device from the start, if they can be whole there."""
-        device = torch.device(self.strategy.root_device if self.strategy.runs_originals else "cpu")
-        with device, self.precision_plugin.module_init_context():
-            yield
+    def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
+        """Build a module inside this to have its weights on the device from the start, if they can be whole there.
+
+        If they are to be sharded, ``empty_init=True`` builds them on the meta device.
+        """
+        return self.accelerator.init_module(bool(empty_init))

@@ -40,8 +40,9 @@ def prepare(trainer: Trainer, fn: str, setup_hooks: Callable[[str], None]) -> No
     if datamodule is not None:
         datamodule.setup(fn)
     setup_hooks(fn)
-    with trainer.precision_plugin.module_init_context():
-        module.configure_model()
+    if not strategy.is_configured(module):
+        with trainer.precision_plugin.module_init_context():
+            module.configure_model()
     if trainer.sync_batchnorm:
         nn.SyncBatchNorm.convert_sync_batchnorm(module, strategy.data_parallel_group)
     module.trainer = trainer  # Also for the submodules that were just built.

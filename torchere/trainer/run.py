@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
+from torchere import frozen_weights
 from torchere.callbacks import Callback
 from torchere.distributed import metric_sync
 from torchere.errors import Preempted, RankError, add_note
 from torchere.loggers.writing import finalize_all, save_if_users, surviving_failure
+from torchere.meta_device import pending
 from torchere.metric_objects import drop_graphs
 from torchere.optimization import optimizers
 from torchere.optimization.closures import check_closure, needs_closure
+from torchere.plugins.io import mapped
 from torchere.trainer import arguments
 from torchere.trainer.call import Call
 from torchere.trainer.checkpointing import restoring
@@ -26,7 +29,7 @@ from torchere.trainer.checkpointing.loop_state import LoopState
 from torchere.trainer.checkpointing.paths import find_checkpoint
 from torchere.trainer.checkpointing.preemption import Preemption
 from torchere.trainer.checkpointing.resume import ResumedLoopState
-from torchere.trainer.checkpointing.saving import CheckpointWriter
+from torchere.trainer.checkpointing.saving import CheckpointWriter, excludes_frozen_weights
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.loaders import Loaders
 from torchere.trainer.logging import hyperparameters
@@ -137,7 +140,7 @@ class Run:
         trainer, call = self.trainer, self.call
         if checkpoint := find_checkpoint(trainer, call.ckpt_path, call.weights_only):
             restoring.call_load_hook(self.module, checkpoint)
-        trainer.accelerator.setup(self.module, None)
+        self._set_up_module(checkpoint, None)
         if checkpoint:
             restoring.restore_weights(trainer, checkpoint)
         del checkpoint
@@ -172,6 +175,7 @@ class Run:
                 self.steps.arity(VALIDATE, len(self.loaders[VALIDATE]))
             if self.loaders[TRAIN]:
                 loop.validation.interval()  # So should a bad interval.
+                arguments.check_with_strategy(trainer, getattr(self.loaders.train.loader, "batch_size", None))
                 if not isinstance(loop.state, ResumedLoopState):
                     self.evaluation.sanity_check()
             yield loop.run if self.loaders[TRAIN] else lambda: None
@@ -180,7 +184,7 @@ class Run:
         trainer, hooks = self.trainer, self.hooks
         checkpoint = find_checkpoint(trainer, self.call.ckpt_path, self.call.weights_only)
         restored_attributes = restoring.call_load_hook(self.module, checkpoint) if checkpoint else set()
-        self._set_up_optimizers()
+        self._set_up_optimizers(checkpoint)
         compare_optimizers(trainer, self.writer.identity, checkpoint)
         cleanup.enter_context(self._optimizer_lists.held_by(trainer.strategy))
         stopping = Stopping(trainer, self.preemption)
@@ -204,7 +208,19 @@ class Run:
             return compiled_update.choose(self.trainer, self.steps, cleanup)
         return AutomaticOptimization if self.module.automatic_optimization else ManualOptimization, self.steps
 
-    def _set_up_optimizers(self) -> None:
+    def _set_up_module(
+        self, checkpoint: dict[str, Any] | None, build_optimizers: Callable[[], list[Optimizer]] | None
+    ) -> list[Optimizer]:
+        trainer, module = self.trainer, self.module
+        if checkpoint:
+            pending.expect_checkpoint(module, mapped.borrow(checkpoint, "state_dict"))
+        trainer.say(pending.what_is_initialised(module))
+        final = trainer.accelerator.setup(module, build_optimizers)
+        if excludes_frozen_weights(trainer):
+            frozen_weights.note_first_values(module)
+        return final
+
+    def _set_up_optimizers(self, checkpoint: dict[str, Any] | None) -> None:
         trainer = self.trainer
         built: list[Optimizer] = []
 
@@ -217,7 +233,7 @@ class Run:
                 check_closure(trainer.accelerator, optimizer)
             return list(built)
 
-        trainer.optimizers = trainer.accelerator.setup(self.module, build)
+        trainer.optimizers = self._set_up_module(checkpoint, build)
         optimizers.bind(trainer.lr_scheduler_configs, built, trainer.optimizers)
 
     def _log_hyperparameters(self) -> None:

@@ -186,6 +186,7 @@ class Trainer(TrainerMethods):
         self.infinite_from_the_start: list[str] = []
         self._run = None
         self._latest_fit: LatestFit | None = None
+        arguments.check_with_strategy(self)
         assignments.apply_to_torch(self)
         self.say(choices)
 

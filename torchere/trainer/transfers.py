@@ -30,7 +30,7 @@ def transfer_for(
         return Transfer((*before, convert), partial(_call_hook, transfer_hook, (strategy.root_device, loader_index)))
     if not has_streams(strategy.batch_device.type) or not _is_one_of(accelerator.to_device, _PLAIN_MOVES):
         return Transfer(before, accelerator.to_device)
-    if not _moves_plainly(strategy):
+    if not moves_plainly(strategy):
         return Transfer((*before, convert), strategy.batch_to_device)
     return Transfer(before, after=convert) if _is_one_of(convert, _PLAIN_CASTS) else Transfer((*before, convert))
 
@@ -39,7 +39,7 @@ def _call_hook(hook: Callable[..., Any], other_arguments: tuple[Any, ...], batch
     return hook(batch, *other_arguments)
 
 
-def _moves_plainly(strategy: TrainingTypePlugin) -> bool:
+def moves_plainly(strategy: TrainingTypePlugin) -> bool:
     move = strategy.batch_to_device
     return _is_one_of(move, _PLAIN_MOVES) or _is_one_of(move, (strategies.DataParallelStrategy.batch_to_device,))
 

@@ -148,7 +148,7 @@ class _Trial(Run):
         finally:
             self.loaders.close()
 
-    def _set_up_optimizers(self) -> None:
+    def _set_up_optimizers(self, checkpoint: dict[str, Any] | None) -> None:
         """The run around this one has."""
 
 

@@ -11,9 +11,16 @@ from torchere.utilities.rank_zero import rank_zero_info, rank_zero_only, rank_ze
 if TYPE_CHECKING:
     from torchere.utilities.gradients import grad_norm
     from torchere.utilities.throughput import Throughput, measure_flops
+    from torchere.utilities.weights import load_weights
 else:
     __getattr__, __dir__ = on_first_use(
-        __name__, {"grad_norm": "gradients", "Throughput": "throughput", "measure_flops": "throughput"}
+        __name__,
+        {
+            "grad_norm": "gradients",
+            "load_weights": "weights",
+            "Throughput": "throughput",
+            "measure_flops": "throughput",
+        },
     )
 
 __all__ = [
@@ -21,6 +28,7 @@ __all__ = [
     "CombinedLoader",
     "Throughput",
     "grad_norm",
+    "load_weights",
     "measure_flops",
     "move_data_to_device",
     "rank_zero_info",

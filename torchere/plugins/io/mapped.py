@@ -6,6 +6,8 @@ that includes every hook, gets tensors that have been copied into memory.
 """
 
 import copy
+import ctypes
+import mmap
 import os
 import sys
 import zipfile
@@ -21,6 +23,7 @@ from torch.optim import Optimizer
 
 from torchere.batches.nesting import tensors_in
 from torchere.internals.optimizers import has_load_pre_hooks
+from torchere.plugins.io import stored
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +42,10 @@ def load_lazily(load: Callable[[], Any]) -> Any:
         return LazyCheckpoint(loaded)
     copy_into_memory(loaded)
     return loaded
+
+
+def is_loading_lazily() -> bool:
+    return _may_map.get()
 
 
 def try_to_map(path: str, weights_only: bool) -> dict[str, Any] | None:
@@ -72,8 +79,23 @@ def is_mapped(tensor: Tensor) -> bool:
     return _is_dense(tensor) and tensor.untyped_storage() in _mapped_storages
 
 
+def release_pages(tensor: Tensor) -> None:
+    """The pages of a mapped tensor that have been read would go on counting as this process's memory."""
+    if sys.platform == "linux" and sys.byteorder == "little" and is_mapped(tensor):  # Else torch may have changed them.
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr() - storage.data_ptr() % mmap.PAGESIZE
+        length = storage.data_ptr() + storage.nbytes() - start
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+def load_stored(value: Any) -> None:
+    for tensor in filter(stored.is_stored, tensors_in(value)):
+        stored.load(tensor)
+
+
 def copy_into_memory(value: Any) -> None:
-    """Give each mapped tensor in ``value`` memory of its own, in place. Those that shared a storage still do."""
+    """Give each mapped or stored tensor in ``value`` memory of its own, in place. Shared storages stay shared."""
+    load_stored(value)
     copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
     for tensor in filter(is_mapped, tensors_in(value)):
         if (storage := tensor.untyped_storage()) not in copies:

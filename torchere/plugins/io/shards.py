@@ -17,6 +17,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,9 +27,10 @@ from torch import Tensor
 from torchere.batches.nesting import is_sharded, leaves, map_tensors
 from torchere.errors import CheckpointError
 from torchere.internals.tensors import LAYOUT_LOADER
-from torchere.plugins.io import damage
+from torchere.plugins.io import damage, stored
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.files import file_system, with_retries, write_bytes
+from torchere.plugins.io.shard_reader import ShardReader
 
 _INDEX = ".metadata"
 
@@ -76,7 +78,6 @@ def _calling_torch() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9 warns of its own call.
             warnings.filterwarnings("ignore", "Detected an existing checkpoint")  # That of an earlier attempt.
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
     except dcp.CheckpointException as error:
         (cause, _), *_ = error.failures.values()
@@ -97,35 +98,54 @@ def _finish_index(system: Any, path: str, aliases: dict[str, list[str]]) -> int:
     return zlib.crc32(content)
 
 
-def _whole(like: Tensor) -> Tensor:
-    return torch.empty_like(like, device="cpu")
-
-
-def read(checkpoint: dict[str, Any], path: Location, allocate: Callable[[Tensor], Tensor] = _whole) -> dict[str, Any]:
-    """The checkpoint with its sharded tensors, if it has any, read into what ``allocate`` makes for them."""
-    if not isinstance(checkpoint, dict) or "shards" not in checkpoint:
+def read(checkpoint: dict[str, Any], path: Location) -> dict[str, Any]:
+    """The checkpoint with its sharded tensors, if it has any, whole and in memory."""
+    if not has_shards(checkpoint):
         return checkpoint
-    import torch.distributed.checkpoint as dcp
+    with _reading(checkpoint, path) as reader:
+        return _replace_tensors(checkpoint, lambda name, like: reader.read(name, stored.all_of(like)))
 
-    from torchere.plugins.io.shard_reader import CheckingReader
 
+def leave_stored(
+    checkpoint: dict[str, Any],
+    path: Location,
+    turn: tuple[int, int] | None = None,
+    load: Callable[[Tensor], Tensor] | None = None,
+) -> dict[str, Any]:
+    """The same, with a stand-in of ``stored.py`` for each.
+
+    ``turn`` is this rank and the number of ranks, which then check all pieces between them before any is used.
+    """
+    if not has_shards(checkpoint):
+        return checkpoint
+    with _reading(checkpoint, path) as reader:
+        if turn:
+            reader.check(*turn)
+    return _replace_tensors(checkpoint, lambda name, like: stored.stand_in(like, partial(reader.read, name), load))
+
+
+def has_shards(checkpoint: Any) -> bool:
+    return isinstance(checkpoint, dict) and "shards" in checkpoint
+
+
+def _replace_tensors(checkpoint: dict[str, Any], make: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
+    names = {leaf: name for name, leaf in leaves(checkpoint, "") if isinstance(leaf, Tensor) and leaf.is_meta}
+    replaced: dict[str, Any] = map_tensors(checkpoint, lambda t: make(names[t], t) if t in names else t)
+    return replaced
+
+
+@contextmanager
+def _reading(checkpoint: dict[str, Any], path: Location) -> Iterator[ShardReader]:
     folder = os.path.join(os.path.dirname(path), checkpoint.pop("shards"))
-    checksum = checkpoint.pop("shards_checksum", None)
-    wanted = {name for name, leaf in leaves(checkpoint, "") if isinstance(leaf, Tensor) and leaf.is_meta}
-    filled: dict[str, Any] = map_tensors(checkpoint, lambda tensor: allocate(tensor) if tensor.is_meta else tensor)
-    targets = {name: leaf for name, leaf in leaves(filled, "") if name in wanted}
     system, inner = file_system(folder)
     try:
-        reader = CheckingReader(system, inner, _read_index(system, inner, checksum))
-        with _calling_torch():
-            dcp.load(targets, storage_reader=reader, no_dist=True)
+        yield ShardReader(system, inner, _read_index(system, inner, checkpoint.pop("shards_checksum", None)))
     except Exception as error:
         if not isinstance(error, (FileNotFoundError, damage.DamagedCheckpoint)):
             raise CheckpointError(f"Could not read the tensors of {path} from {folder}: {error}") from error
         raise damage.DamagedCheckpoint(
             f"The tensors of {path} are in {folder}, which is missing or damaged. Copy the two together. {error}"
         ) from error
-    return filled
 
 
 def _read_index(system: Any, folder: str, checksum: int | None) -> Any:

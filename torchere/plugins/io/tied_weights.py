@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchere.batches.nesting import map_tensors
+from torchere.batches.nesting import is_partitioned, map_tensors
 
 
 def converted_state(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> dict[str, Any]:
@@ -13,8 +13,11 @@ def converted_state(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> d
     converted: dict[Tensor, Tensor] = {}
 
     def convert_once(tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return tensor
         if tensor not in converted:
-            converted[tensor] = tensor if nn.parameter.is_lazy(tensor) else convert(tensor.detach())
+            detached = tensor if is_partitioned(tensor) else tensor.detach()  # Which would lose its partition.
+            converted[tensor] = convert(detached)
         return converted[tensor]
 
     # Sharded and XLA tensors have no address to compare. With keep_vars, tied weights are the same object.

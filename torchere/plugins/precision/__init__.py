@@ -9,6 +9,7 @@ from torchere.registry import StrategyRegistry
 
 if TYPE_CHECKING:
     from torchere.plugins.precision.apex_amp import ApexMixedPrecisionPlugin
+    from torchere.plugins.precision.float8 import Float8Precision
     from torchere.plugins.precision.native_amp import NativeMixedPrecisionPlugin
     from torchere.plugins.precision.tpu import TPUHalfPrecisionPlugin
 
@@ -18,6 +19,7 @@ else:
         __name__,
         {
             "ApexMixedPrecisionPlugin": "apex_amp",
+            "Float8Precision": "float8",
             "NativeMixedPrecisionPlugin": "native_amp",
             "TPUHalfPrecisionPlugin": "tpu",
             "MixedPrecision": "native_amp:NativeMixedPrecisionPlugin",
@@ -31,6 +33,7 @@ for _cls in (PrecisionPlugin, DoublePrecision, HalfPrecision):
 for _class_name, _names in {
     "NativeMixedPrecisionPlugin": ["16-mixed", "bf16-mixed", "16", "bf16"],
     "ApexMixedPrecisionPlugin": ["apex"],
+    "Float8Precision": ["fp8"],
     "TPUHalfPrecisionPlugin": ["tpu-bf16"],
 }.items():
     StrategyRegistry._defer("precision", _names, __name__, _class_name)
@@ -38,6 +41,7 @@ for _class_name, _names in {
 __all__ = [
     "ApexMixedPrecisionPlugin",
     "DoublePrecision",
+    "Float8Precision",
     "HalfPrecision",
     "MixedPrecision",
     "MixedPrecisionPlugin",

@@ -23,6 +23,8 @@ class PrecisionPlugin:
     """The format, as ``trainer.precision`` reports it."""
     precision_name: str | None = None
     """The registered name that built this plugin, if one did."""
+    remark: str | None = None
+    """Shown beside the name when a Trainer is built, as for a format that is only emulated."""
     dtype: torch.dtype = torch.float32
     """What the forward pass computes in. The accelerator refuses a type that its devices lack."""
     scales_loss: bool = False

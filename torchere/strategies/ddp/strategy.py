@@ -16,7 +16,8 @@ from torchere import argument_checks as check
 from torchere.distributed import collective_log
 from torchere.distributed.autograd_graph import leaves_of
 from torchere.errors import ConfigurationError, warn
-from torchere.internals.ddp import has_averaged_all_gradients, remove_gradient_hooks, show_to_compiler
+from torchere.internals.autograd import gradient_order
+from torchere.internals.ddp import fix_buckets, has_averaged_all_gradients, remove_gradient_hooks, show_to_compiler
 from torchere.plugins.environments import ClusterEnvironment
 from torchere.plugins.io import CheckpointIO
 from torchere.registry import Registry
@@ -121,7 +122,7 @@ class DDPStrategy(DistributedStrategy):
         self._shared_parameters.optimizers.add(optimizer)
         return optimizer
 
-    def _build_wrapper(self, trained: dict[str, nn.Parameter]) -> None:
+    def _build_wrapper(self, trained: dict[str, nn.Parameter], order: Sequence[str] = ()) -> None:
         shared, sparse = self._shared_parameters, sparse_parameters(self.module)
         self._trained, self._version = set(trained.values()), shared.version
         self._untrained = [parameter for parameter in shared.by_name.values() if parameter not in self._trained]
@@ -129,7 +130,7 @@ class DDPStrategy(DistributedStrategy):
         dense = {name: parameter for name, parameter in trained.items() if parameter not in sparse}
         self._shapes = list(map(_SHAPE_AND_TYPE, dense.values()))
         with trainable(dense.values()):  # DDP leaves out those that are frozen now, as by toggle_optimizer.
-            self._wrapper = LossWrapper(self.module, self.root_device, dense)
+            self._wrapper = LossWrapper(self.module, self.root_device, dense, order)
             self.model = self._ddp = ddp = DistributedDataParallel(self._wrapper, **self._options)
         self._shares_buffers, ddp.broadcast_buffers = ddp.broadcast_buffers, False
         if hook := self.ddp_comm_hook:
@@ -137,6 +138,27 @@ class DDPStrategy(DistributedStrategy):
         # A hook may compress the votes, and on a GPU the host would have to wait to read them.
         self._sends_votes_with_gradients = hook is None and self.root_device.type == "cpu"
         self._must_record_graph = ddp.static_graph
+        self._must_fix_buckets = self.world_size > 2 and not (ddp.static_graph or ddp.find_unused_parameters)
+
+    def _fix_buckets(self, loss: Tensor | None) -> None:
+        """On more than two ranks, the order of a sum depends on the gradient's place in its bucket.
+
+        DDP has other buckets for its first pass than for the rest, so a resumed run would round otherwise. Here they
+        get their final layout, by the order in which rank 0's gradients appear, before that pass.
+        """
+        self._must_fix_buckets = False
+        shared = self._shared_parameters
+        if self.agree([shared.version != self._version or shared.have_changed()])[0]:  # DDP is about to be built anew.
+            return
+        names: dict[Tensor, str] = {parameter: name for name, parameter in shared.by_name.items()}
+        order = [] if loss is None else [names[leaf] for leaf in gradient_order(loss) if leaf in names]
+        remove_gradient_hooks(self._ddp)
+        self._options = self._options | {"init_sync": False}
+        trained = {name: parameter for name, parameter in shared.by_name.items() if parameter in self._trained}
+        self._build_wrapper(trained, self.broadcast(order))
+        with trainable(trained.values()):
+            fix_buckets(self._ddp)
+        self._must_fix_buckets = False
 
     def run_step(self, step: Step, args: tuple[Any, ...]) -> Any:
         if step.name == "training_step" and not self._is_uneven:
@@ -156,6 +178,8 @@ class DDPStrategy(DistributedStrategy):
 
     def synchronize(self, loss: Tensor | None, backward: Backward, votes: Sequence[float]) -> Sequence[float]:
         """A change of the module is one more vote. So all ranks follow it together, even if only one has seen it."""
+        if self._must_fix_buckets:
+            self._fix_buckets(loss)
         shared, buffers = self._shared_parameters, self._shared_buffers
         is_rebuilt = shared.version != self._version or shared.have_changed()
         gone, joining = self._gone(is_rebuilt), self._joining(loss if is_rebuilt else None)

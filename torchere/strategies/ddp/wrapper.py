@@ -18,8 +18,12 @@ class LossWrapper(nn.Module):
     requests. DDP averages them with the other gradients, which saves an all-reduce in every update.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, averaged: dict[str, nn.Parameter]) -> None:
+    def __init__(
+        self, module: nn.Module, device: torch.device, averaged: dict[str, nn.Parameter], order: Sequence[str] = ()
+    ) -> None:
+        """DDP meets the parameters that ``order`` names first, and in that order."""
         super().__init__()
+        self.in_order = nn.ParameterList(averaged[name] for name in order if name in averaged)
         # Sharing the weights' dtype keeps it in their bucket, but half precision would round the votes.
         is_double = any(parameter.dtype is torch.float64 for parameter in module.parameters())
         self.votes = nn.Parameter(

@@ -130,7 +130,7 @@ def _run_replica(replica: nn.Module, device: torch.device, step: Step, share: Sh
     token = current_share.set(share)
     try:
         with torch.accelerator.device_index(device.index) if has_streams(device.type) else nullcontext():
-            return getattr(replica, step.name)(*args)
+            return step.call_on(replica, *args) if step.call_on else getattr(replica, step.name)(*args)
     finally:
         current_share.reset(token)
 

@@ -1,5 +1,5 @@
 """Fully sharded data parallelism."""
 
-from torchere.strategies.fsdp.strategy import FSDPStrategy
+from torchere.strategies.fsdp.strategy import FSDPStrategy, HSDPStrategy
 
-__all__ = ["FSDPStrategy"]
+__all__ = ["FSDPStrategy", "HSDPStrategy"]

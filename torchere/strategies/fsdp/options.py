@@ -41,3 +41,10 @@ def checked_shard_options(owner: object, options: Any, cpu_offload: bool) -> dic
     if cpu_offload and not isinstance(given.get("offload_policy", CPUOffloadPolicy()), CPUOffloadPolicy):
         check.reject(owner, "cpu_offload", True, "the offload_policy in shard_options says otherwise. Pass only one.")
     return given
+
+
+def checked_size(owner: object, name: str, size: Any, words: tuple[str | None, ...]) -> Any:
+    """A number of ranks, or one of ``words``."""
+    if isinstance(size, str) and size not in words:
+        check.reject(owner, name, size, f'give a number of ranks, or "{words[0]}".')
+    return size if size in words else check.whole_number(owner, name, size, least=1)

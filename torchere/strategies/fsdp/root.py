@@ -1,6 +1,7 @@
 """The module that FSDP takes for the whole model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -25,9 +26,9 @@ LEFT_TO_ROOT = "_parameters_left_to_root"
 class Root(nn.Module):
     """Its forward pass is a whole step, whichever of the module's methods that calls."""
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, layout: dict[str, int] | None) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.layout = module, layout
         self._half_units = [part for part in module.modules() if LEFT_TO_ROOT in vars(part)]
         # FSDP does not look inside a unit for the root's parameters, so these get a second place here.
         self.in_float32 = nn.ParameterList(p for unit in self._half_units for p in _left_to_root(unit))
@@ -90,6 +91,15 @@ class Root(nn.Module):
         for part in dict.fromkeys(parts):
             part.register_forward_pre_hook(self._before_call, prepend=True)
             part.register_forward_hook(self._after_call, always_call=True)
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Around a method that calls parts of the model many times, within a step or outside one."""
+        try:
+            self._before_call()
+            yield
+        finally:
+            self._after_call()
 
     def _before_call(self: Any, *_: Any) -> None:
         if not self._is_in_step:

@@ -4,35 +4,43 @@ import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.checkpoint import checkpoint as recomputing
 
 from torchere import argument_checks as check
 from torchere.batches.nesting import is_sharded, map_tensors
 from torchere.devices import has_streams
 from torchere.distributed import collective_log, collectives, process_group
 from torchere.distributed.agreement import agree_and_compare
-from torchere.errors import ConfigurationError, RankError
+from torchere.errors import ConfigurationError
+from torchere.hugging_face.generation import generate_in_step
 from torchere.internals.modules import convert_tensors
-from torchere.plugins.io import mapped, shards
+from torchere.internals.tensors import is_view
+from torchere.meta_device import pending
+from torchere.plugins.io import mapped, shards, stored
 from torchere.plugins.io.base import load_through
+from torchere.plugins.io.shares import copy_share, gathered, share_like
 from torchere.plugins.io.tied_weights import converted_state
 from torchere.registry import Registry
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step, writes_on_rank_zero
 from torchere.strategies.distributed import UNEVEN_COLLECTIVE, DistributedStrategy
 from torchere.strategies.fsdp.live_parameters import LiveParameters, refuse_unsharded
 from torchere.strategies.fsdp.mixed_precision import autocast_dtype, left_in_float32, policy_for
-from torchere.strategies.fsdp.options import checked_policy, checked_shard_options
+from torchere.strategies.fsdp.options import checked_policy, checked_shard_options, checked_size
 from torchere.strategies.fsdp.root import LEFT_TO_ROOT, Root
 from torchere.strategies.fsdp.units import Policy, chosen_by, units_of
 from torchere.strategies.optimizer_shards import trial
-from torchere.strategies.parameter_checks import refuse_lazy, refuse_sparse, warn_of_outsiders
-from torchere.strategies.shared_state.parameters import listed
+from torchere.strategies.parameter_checks import (
+    different_parameters_error,
+    refuse_lazy,
+    refuse_sparse,
+    warn_of_outsiders,
+)
+from torchere.strategies.recomputation import recompute_in_backward
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -42,7 +50,8 @@ class FSDPStrategy(DistributedStrategy):
 
     The submodules of ``auto_wrap_policy`` are gathered one at a time, and the rest for the whole of a step. Those of
     ``activation_checkpointing_policy`` compute their activations again in backward. ``cpu_offload`` keeps the shares
-    on the host. With ``state_dict_type="sharded"`` each rank writes its own. Other keywords go to
+    on the host. With ``state_dict_type="sharded"`` each rank writes its own. ``shard_group_size`` neighbouring ranks,
+    or those of a ``"node"``, share one copy of the model, where by default all do. Other keywords go to
     ``DistributedStrategy``, and ``shard_options`` to torch's ``fully_shard``.
 
     The module stays sharded after the run.
@@ -50,6 +59,7 @@ class FSDPStrategy(DistributedStrategy):
 
     strategy_name = "fsdp"
     runs_originals = False
+    shards_parameters = True
     supports_manual_optimization = False
     supports_closures = False
     can_hand_over = False
@@ -62,6 +72,7 @@ class FSDPStrategy(DistributedStrategy):
         cpu_offload: bool = False,
         state_dict_type: str = "full",
         shard_options: dict[str, Any] | None = None,
+        shard_group_size: int | str | None = None,
         **distributed_options: Any,
     ) -> None:
         for name in distributed_options.keys() - inspect.signature(DistributedStrategy).parameters.keys():
@@ -75,39 +86,64 @@ class FSDPStrategy(DistributedStrategy):
         self.cpu_offload = check.flag(self, "cpu_offload", getattr(cpu_offload, "offload_params", cpu_offload))
         self.state_dict_type = check.choice(self, "state_dict_type", state_dict_type, ("full", "sharded"))
         self.shard_options = checked_shard_options(self, shard_options, self.cpu_offload)
+        self.shard_group_size = checked_size(self, "shard_group_size", shard_group_size, ("node", None))
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
         registry.register("fsdp", cls)
         registry.register("fsdp_cpu_offload", cls, "fsdp, with the shares kept on the host", cpu_offload=True)
 
+    def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:
+        super().assign_devices(devices, num_nodes)
+        if self.world_size % self._ranks_per_copy:
+            raise ConfigurationError(
+                f"shard_group_size={self.shard_group_size!r} does not divide the job's {self.world_size} ranks. Choose "
+                "a size that does, such as the number of devices in a node."
+            )
+
     @property
     def needs_every_rank_to_step(self) -> bool:
-        return self.world_size > 1
+        return self.data_parallel_size > 1
+
+    @property
+    def _ranks_per_copy(self) -> int:
+        return len(self.devices) if self.shard_group_size == "node" else self.shard_group_size or self.world_size
+
+    @property
+    def _axes(self) -> dict[str, int] | None:
+        """Those of the grid that the ranks form, unless all are in one row."""
+        copies = self.world_size // self._ranks_per_copy
+        return {"replicate": copies, "shard": self._ranks_per_copy} if copies > 1 else None
 
     @property
     def _mesh(self) -> Any:
-        return process_group.sharding_mesh(self.root_device, self.process_group_backend or "gloo", self.timeout)
+        backend = self.process_group_backend or "gloo"
+        return process_group.sharding_mesh(self.root_device, backend, self.timeout, self._axes)
 
     # Set-up
 
     def check_module(self, module: nn.Module) -> None:
-        """One that an earlier run has sharded is welcome."""
+        if not isinstance(vars(module).get(SHARDED_ROOT), Root):  # One that an earlier run has sharded so is welcome.
+            super().check_module(module)
 
     def model_to_device(self) -> None:
         """The module may not fit. ``shard`` moves it, a part at a time."""
 
     def shard(self, layer: M) -> M:
-        from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
-
-        if not isinstance(layer, FSDPModule):
+        if not hasattr(layer, "reshard"):
             refuse_lazy(layer, self.strategy_name)
-            convert_tensors(layer, lambda tensor: tensor if is_sharded(tensor) else tensor.to(self.root_device))
-            collectives.copy_from(0, filterfalse(is_sharded, chain(layer.parameters(), layer.buffers())))
-            offload: Any = {"offload_policy": CPUOffloadPolicy(pin_memory=has_streams(self.root_device.type))}
-            options = (offload if self.cpu_offload else {}) | self.shard_options
-            fully_shard(layer, mesh=self._mesh, **options | self._precision_options(layer))
+            convert_tensors(layer, lambda tensor: tensor.to(self.root_device) if _is_whole(tensor) else tensor)
+            collectives.copy_from(0, filter(_is_whole, chain(layer.parameters(), layer.buffers())))
+            self._fully_shard(layer)
         return layer
+
+    def _fully_shard(self, layer: nn.Module, **overrides: Any) -> None:
+        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+        offload: Any = {"offload_policy": CPUOffloadPolicy(pin_memory=has_streams(self.root_device.type))}
+        options = {"mesh": self._mesh} | (offload if self.cpu_offload else {}) | self.shard_options
+        layer.register_forward_hook(_without_view)
+        fully_shard(layer, **options | self._precision_options(layer) | overrides)
 
     def _precision_options(self, unit: nn.Module) -> dict[str, Any]:
         is_ours_to_choose = "mp_policy" not in self.shard_options and not isinstance(unit, Root)
@@ -121,6 +157,11 @@ class FSDPStrategy(DistributedStrategy):
         if SHARDED_ROOT not in vars(self.module):
             vars(self.module)[SHARDED_ROOT] = self._shard_the_rest()
         self.model = self._root = vars(self.module)[SHARDED_ROOT]
+        if self._root.layout != self._axes:
+            raise ConfigurationError(
+                f"An earlier run has sharded this {type(self.module).__name__} in another layout than strategy="
+                f"{self.strategy_name!r} has. Save a checkpoint, and load that into a new module."
+            )
         self._root.return_to_device()
         self._live = LiveParameters(self._root, self.module, self.strategy_name)
         if type(self.module).to is not nn.Module.to and not self.cpu_offload:  # It may move tensors of its own.
@@ -129,11 +170,12 @@ class FSDPStrategy(DistributedStrategy):
     def _shard_the_rest(self) -> Root:
         refuse_lazy(self.module, self.strategy_name)
         for layer in self._layers("activation_checkpointing_policy"):
-            layer.forward = partial(recomputing, layer.forward, use_reentrant=False)
+            recompute_in_backward(layer)
         self._layers("auto_wrap_policy")
         for unit in units_of(self.module, self.auto_wrap_policy):
             self.shard(unit)
-        root: Any = self.shard(Root(self.module, self.root_device))
+        root: Any = self.shard(Root(self.module, self.root_device, self._axes))
+        pending.allocate(root, self.root_device, torch.device("cpu") if self.cpu_offload else None)
         with torch.no_grad():
             root(lambda: None)  # FSDP takes the first module that runs for the root.
         root.reshard()
@@ -141,6 +183,7 @@ class FSDPStrategy(DistributedStrategy):
         children = (part for part in self.module.children() if list(part.parameters()))
         root.follow({"the model": root} | units)
         root.serve_calls_outside_steps([self.module, *children, *units.values()])
+        generate_in_step(self.module, root.generating)
         return root  # type: ignore[no-any-return]
 
     def _layers(self, argument: str) -> list[nn.Module]:
@@ -163,8 +206,7 @@ class FSDPStrategy(DistributedStrategy):
             trial.check_parts_of_parameters(optimizer, self, _sharded_like)
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
-        (any_changed,) = process_group.meet("copying weights or buffers", [self._shared_buffers.have_changed()])
-        self._shared_buffers.copy_from(src, bool(any_changed))
+        self._copy_buffers(src)
 
     # One update
 
@@ -177,7 +219,7 @@ class FSDPStrategy(DistributedStrategy):
         return output
 
     def uneven_round(self) -> AbstractContextManager[None]:
-        return collectives.refused(UNEVEN_COLLECTIVE, except_on=self._mesh.get_group())
+        return collectives.refused(UNEVEN_COLLECTIVE, except_on=self._mesh.get_all_groups())
 
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
         """Gradients are shared out after every backward pass: keeping them until the last would take them whole."""
@@ -204,12 +246,7 @@ class FSDPStrategy(DistributedStrategy):
     def _refuse_different_parameters(self, reached: tuple[Any, list[str], Any]) -> None:
         of_ranks = self.gather_objects(reached, "comparing the parameters in use")
         if any(other != reached for other in of_ranks):
-            used = [set(names) for _, names, _ in of_ranks]
-            names = listed(sorted(set.union(*used) - set.intersection(*used))) or "the same ones, in another order"
-            raise RankError(
-                f"The ranks' losses depend on different parameters ({names}), which strategy={self.strategy_name!r} "
-                'cannot average. Use each in every step, or use strategy="ddp_sharded".'
-            )
+            raise different_parameters_error([names for _, names, _ in of_ranks], self.strategy_name)
 
     # Checkpoints
 
@@ -228,14 +265,14 @@ class FSDPStrategy(DistributedStrategy):
         """For a full checkpoint, all ranks gather the tensor, and only rank 0 keeps it."""
         if self.state_dict_type == "sharded" or not is_sharded(tensor):
             return tensor
-        gathered = tensor.to(self.root_device).full_tensor()
-        return gathered.to("cpu" if self.is_global_zero else "meta", copy=True)
+        return gathered(tensor).to("cpu" if self.is_global_zero else "meta", copy=True)
 
     @mapped.takes_mapped_tensors
     def load_module_state(self, state: dict[str, Any], strict: bool = True) -> None:
         own = self.module.state_dict()
         for name in state.keys() & own.keys():
-            state[name] = self._share_of(state[name], like=own[name])
+            if isinstance(state[name], Tensor):
+                state[name] = self._share_of(state[name], like=own[name])
         super().load_module_state(state, strict)
 
     @mapped.takes_mapped_tensors
@@ -246,20 +283,9 @@ class FSDPStrategy(DistributedStrategy):
         mapped.load_into_optimizer(optimizer, state | {"state": shares})
 
     def _share_of(self, tensor: Any, like: Any) -> Any:
-        from torch.distributed.tensor import DTensor, Shard
-
-        if not is_sharded(like) or is_sharded(tensor) or tensor.shape != like.shape:
-            return tensor
-        if like.placements == (Shard(0),):  # distribute_tensor would first read all of it, onto the device.
-            size = -(-len(tensor) // like.device_mesh.size())
-            start = size * like.device_mesh.get_local_rank()
-            share = tensor[start : start + size].to(self.root_device, copy=True).contiguous()
-            sharded = DTensor.from_local(
-                share, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-            )
-            return sharded.to(like.device)
-        mapped.copy_into_memory(tensor)  # A share may be a view of it.
-        return _sharded_like(tensor, like)
+        if is_sharded(like) and tensor.shape == like.shape:
+            return tensor if is_sharded(tensor) and tensor.placements == like.placements else share_like(like, tensor)
+        return stored.read(tensor, stored.all_of(tensor)) if stored.is_stored(tensor) else tensor
 
     @writes_on_rank_zero
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str, storage_options: Any = None) -> None:
@@ -279,14 +305,16 @@ class FSDPStrategy(DistributedStrategy):
             shards.remove(path)
 
     def load_checkpoint(self, path: str, weights_only: bool | None = None) -> dict[str, Any]:
-        from torch.distributed.tensor import Shard, empty
-
-        mesh = self._mesh  # All ranks make it together, so before one of them can find the file damaged.
-
-        def allocate(like: Tensor) -> Tensor:
-            return empty(like.shape, dtype=like.dtype, device_mesh=mesh, placements=[Shard(0)])
-
-        return shards.read(load_through(self.checkpoint_io, path, weights_only), path, allocate)
+        """Sharded tensors are read once they have a place, so that a rank never holds its share twice."""
+        # A hook that looks at them gets shards, unless their layout is not known yet. All ranks make the mesh together,
+        # so before one of them can find the file damaged.
+        load = None if self._axes else partial(_sharded_by_rows, self._mesh)
+        rest = load_through(self.checkpoint_io, path, weights_only)
+        checkpoint = shards.leave_stored(rest, path, (self.global_rank, self.world_size), load)
+        is_overridden = type(self).load_checkpoint is not FSDPStrategy.load_checkpoint
+        if is_overridden or not mapped.is_loading_lazily():
+            mapped.load_stored(checkpoint)
+        return checkpoint
 
     def teardown(self) -> None:
         """The module stays sharded. Its shares wait on the host for the next run or call."""
@@ -300,8 +328,38 @@ class FSDPStrategy(DistributedStrategy):
         self.release_module(to_host=False)
 
 
+class HSDPStrategy(FSDPStrategy):
+    """fsdp within each node, and a copy of the model on every node, so that only gradients cross the network."""
+
+    strategy_name = "hsdp"
+
+    def __init__(self, shard_group_size: int | str = "node", **fsdp_options: Any) -> None:
+        super().__init__(shard_group_size=shard_group_size, **fsdp_options)
+
+    @classmethod
+    def register_strategies(cls, registry: Registry) -> None:
+        registry.register("hsdp", cls)
+
+
+def _without_view(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    """Changing a view in place, as ``ReLU(inplace=True)`` does, would drop the hook that gathers for backward."""
+    return output.clone() if isinstance(output, Tensor) and output.requires_grad and is_view(output) else None
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return not is_sharded(tensor) and not tensor.is_meta
+
+
+def _sharded_by_rows(mesh: Any, saved: Tensor) -> Tensor:
+    from torch.distributed.tensor import Shard, empty
+
+    sharded: Tensor = empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=[Shard(0)])
+    copy_share(sharded, saved)
+    return sharded
+
+
 def _sharded_like(tensor: Tensor, like: Any) -> Tensor:
-    """For a tensor that all ranks hold whole, and alike."""
+    """For a tensor of any shape that all ranks hold whole, and alike."""
     from torch.distributed.tensor import distribute_tensor
 
     if not is_sharded(like):

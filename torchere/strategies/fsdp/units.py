@@ -22,9 +22,12 @@ def chosen_by(policy: Policy, module: nn.Module) -> list[nn.Module]:
 def units_of(module: nn.Module, policy: Policy | None) -> list[nn.Module]:
     """By default, the items of the outermost ``Sequential`` and ``ModuleList``: the blocks of most models.
 
-    One that shares a weight with the rest of the model is left to whatever holds both.
+    One that shares a weight with the rest of the model is left to whatever holds both. One within a part that is
+    sharded already belongs to that.
     """
     candidates = list(dict.fromkeys(_blocks(module))) if policy is None else chosen_by(policy, module)
+    taken = {part for unit in module.modules() if hasattr(unit, "reshard") for part in unit.modules()}
+    candidates = [unit for unit in candidates if unit not in taken]
     everywhere = _holders(module)
     return [unit for unit in candidates if (own := _holders(unit)) and all(everywhere[p] == own[p] for p in own)]
 

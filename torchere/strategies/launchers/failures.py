@@ -1,5 +1,6 @@
 """When one rank fails, all end within seconds, and the cause is shown once."""
 
+import atexit
 import multiprocessing
 import os
 import sys
@@ -7,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch.distributed as dist
 
@@ -65,6 +66,27 @@ def ending_together() -> Iterator[None]:
             elif not has_parent:  # Else that waits for its ranks, and does this for them.
                 _settle(monitor, error)
             raise
+
+
+def watch_until_exit() -> None:
+    """In place of ``ending_together``, for a program whose own code is the run. All ranks call this."""
+    if _monitors:
+        return
+    watching = ExitStack()
+    monitor, group = watching.enter_context(_monitored(has_parent=False)), process_group.patient_group()
+    process_group.meet("launching")
+
+    def end() -> None:
+        with watching, suppress(RuntimeError):  # If another rank has failed, that has been shown.
+            if hasattr(sys, "last_value") or process_group.is_abandoned():
+                monitor.begin_settling()
+                job_status.raise_alarm(monitor.store)
+            elif dist.is_initialized():  # The others would take a rank that has left for one that is frozen.
+                collective_log.be_patient()
+                collective_log.note("the end of the program")
+                dist.barrier(group)
+
+    atexit.register(end)
 
 
 def note_failure(error: BaseException) -> None:

@@ -25,9 +25,10 @@ from torchere.strategies.optimizer_shards.toy import ToyMaker, toy_shape, uneven
 
 Place = Callable[[Tensor, Tensor], Tensor]
 
-# torch's own classes that need no trial: those that can step some rows of a parameter, and some whole parameters.
-_BY_ROW = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adagrad}
-_BY_ROW |= {optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD, optim.Muon}
+# torch's own classes that need no trial: those that can step any elements of a parameter, some rows, or only all of it.
+_BY_ELEMENT = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adagrad}
+_BY_ELEMENT |= {optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD}
+_BY_ROW = {*_BY_ELEMENT, optim.Muon}
 _BY_PARAMETER = {*_BY_ROW, optim.Adafactor, optim.SparseAdam}
 _IS_RANDOM = "It draws random numbers, and a trial on toy parameters could not show that its updates are right"
 _GRADIENT_SIZES = (0.01, 1.0, 30.0, 1.0)  # Small ones show slight effects, and large ones make clipping set in.
@@ -55,6 +56,15 @@ def check_parts_of_parameters(optimizer: Optimizer, strategy: TrainingTypePlugin
             warn(_message(optimizer, strategy.strategy_name, fault, others))
 
 
+def check_fragments(optimizer: Optimizer, strategy_name: str) -> None:
+    """Raise unless it can step any flat stretch of a parameter by itself."""
+    if type(optimizer) in _BY_ELEMENT or getattr(optimizer, "supports_sharding", None):
+        return
+    if fault := _fault_of_modes(optimizer) or _fault_of(optimizer, partial(_SplitByElement, optimizer)):
+        others = '"ddp"' if _fault_by_parameter(optimizer, shares_gradients=False) else '"ddp_zero1" or "ddp"'
+        raise ConfigurationError(_message(optimizer, strategy_name, fault, others))
+
+
 def _message(optimizer: Optimizer, strategy_name: str, fault: str, alternatives: str) -> str:
     return (
         f"Under strategy={strategy_name!r} each rank's {type(optimizer).__name__} sees only a share of the weights. "
@@ -64,9 +74,12 @@ def _message(optimizer: Optimizer, strategy_name: str, fault: str, alternatives:
 
 
 def _fault_by_parameter(optimizer: Optimizer, shares_gradients: bool) -> str | None:
-    if all(callable(getattr(optimizer, method, None)) for method in ("train", "eval")):
-        return "Its train() and eval() would convert only that share"
-    return _fault_of(optimizer, partial(_SplitByParameter, optimizer, shares_gradients))
+    return _fault_of_modes(optimizer) or _fault_of(optimizer, partial(_SplitByParameter, optimizer, shares_gradients))
+
+
+def _fault_of_modes(optimizer: Optimizer) -> str | None:
+    has_modes = all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
+    return "Its train() and eval() would convert only that share" if has_modes else None
 
 
 def _fault_of(optimizer: Optimizer, make_split: Callable[[], "_Whole"]) -> str | None:
@@ -188,6 +201,47 @@ class _SplitByRow(_Whole):
 
     def load_state_dict(self, state: Any) -> None:
         self._load(self.optimizer, map_tensors(state, Tensor.clone))
+
+
+class _SplitByElement(_Whole):
+    """Two ranks, played in turn by this process, each with half of every flattened parameter."""
+
+    def __init__(self, original: Optimizer) -> None:
+        self._shapes = [toy_shape(parameter) for parameter in parameters_of(original)]
+        self._ranks = [_Whole(original, partial(_half, rank)) for rank in range(2)]
+
+    def step(self, noise: list[Tensor]) -> None:
+        for toy in self._ranks:
+            toy.step(noise)
+
+    def weights(self) -> list[Tensor]:
+        return list(map(_joined_halves, *(toy.weights() for toy in self._ranks), self._shapes))
+
+    def state_dict(self) -> Any:
+        self._states = first, second = [map_tensors(toy.state_dict(), Tensor.clone) for toy in self._ranks]
+        joined = {
+            index: {
+                key: _joined_halves(half, second["state"][index][key], self._shapes[index]) for key, half in own.items()
+            }
+            for index, own in first["state"].items()
+        }
+        return first | {"state": joined}
+
+    def load_state_dict(self, state: Any) -> None:
+        for toy, own in zip(self._ranks, self._states, strict=True):
+            toy.load_state_dict(own)
+
+
+def _half(rank: int, tensor: Tensor, _: Tensor) -> Tensor:
+    """Of an odd number of elements, both get the middle one."""
+    flat, size = tensor.flatten(), -(-tensor.numel() // 2)
+    return (flat[len(flat) - size :] if rank else flat[:size]).clone() if tensor.ndim else tensor
+
+
+def _joined_halves(first: Any, second: Any, shape: list[int]) -> Any:
+    if not isinstance(first, Tensor) or first.shape != (-(-math.prod(shape) // 2),):
+        return first
+    return torch.cat([first, second[math.prod(shape) % 2 :]]).view(shape)
 
 
 def _gathered(tensor: Any) -> Tensor:

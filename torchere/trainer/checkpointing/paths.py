@@ -14,13 +14,14 @@ from torchere.callbacks import Checkpoint
 from torchere.callbacks.checkpoint_folders import folders_to_search
 from torchere.checkpoint_format import check_format
 from torchere.errors import CheckpointError, NoSuchCheckpoint, warn
-from torchere.plugins.io import mapped
+from torchere.plugins.io import mapped, safetensors_files
 from torchere.plugins.io.base import Location, load_through
 from torchere.plugins.io.damage import DamagedCheckpoint
 from torchere.plugins.io.torch_io import file_system
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.checkpointing.identity import differences
 from torchere.trainer.checkpointing.restoring import check_resumable
+from torchere.weight_loading import with_tied_names
 
 if TYPE_CHECKING:
     from torchere.trainer.trainer import Trainer
@@ -77,7 +78,11 @@ def find_checkpoint(trainer: Trainer, wanted: Location | None, weights_only: boo
 
 
 def _load(trainer: Trainer, weights_only: bool | None, path: str, check: bool = True) -> dict[str, Any]:
-    checkpoint = _read_on_all_ranks(trainer.strategy, path, weights_only)
+    if safetensors_files.is_safetensors(path):
+        weights = with_tied_names(trainer.lightning_module, safetensors_files.stand_ins(path))
+        checkpoint: dict[str, Any] = mapped.LazyCheckpoint(state_dict=weights)
+    else:
+        checkpoint = read_on_all_ranks(trainer.strategy, path, weights_only)
     check_format(checkpoint, path)
     if check and trainer.state.fn == "fit":
         check_resumable(checkpoint, path)
@@ -85,7 +90,7 @@ def _load(trainer: Trainer, weights_only: bool | None, path: str, check: bool = 
     return checkpoint
 
 
-def _read_on_all_ranks(strategy: TrainingTypePlugin, path: str, weights_only: bool | None) -> dict[str, Any]:
+def read_on_all_ranks(strategy: TrainingTypePlugin, path: str, weights_only: bool | None) -> dict[str, Any]:
     """If any rank finds the file damaged or missing, all raise. Each may have a copy, or a shard, of its own."""
     purpose = "reading the checkpoint"
     try:

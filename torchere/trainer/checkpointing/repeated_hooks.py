@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from torchere.batches.nesting import is_sharded, local_part, map_tensors
+from torchere.batches.nesting import map_tensors
 from torchere.callbacks import (
     Callback,
     EarlyStopping,
@@ -25,6 +25,7 @@ from torchere.callbacks import (
 from torchere.checkpoint_format import load_weights, with_plain_keys
 from torchere.hooks import overrides
 from torchere.module import Module
+from torchere.plugins.io.shares import gathered
 from torchere.trainer.hook_table import Listener
 from torchere.trainer.snapshots import Snapshot, Stateful
 from torchere.trainer.snapshots.module_state import Attributes, ExtraStates, Numbers, Weights, host_copy
@@ -101,11 +102,7 @@ class BeforeEarlyEnd:
         mine = {name for name in before.keys() & live if not before[name].equal(host_copy(live[name]))}
         changed = {}
         for name in sorted(set().union(*self._strategy.gather_objects(mine, "ending an epoch early"))):
-            changed[name] = before[name]
-            if is_sharded(live[name]):
-                sharded: Any = live[name].to(self._strategy.root_device, copy=True)
-                local_part(sharded).copy_(before[name])
-                changed[name] = sharded.full_tensor().cpu()
+            changed[name] = gathered(live[name], local=before[name]).cpu()
         return changed
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torchere import plugins
-from torchere.checkpoint_format import load_weights, loops_in
+from torchere import frozen_weights, plugins
+from torchere.checkpoint_format import load_module_weights, loops_in
 from torchere.errors import CheckpointError, warn
 from torchere.internals.optimizers import mark_as_stepped
 from torchere.module import Module, loads_strictly
@@ -16,6 +16,7 @@ from torchere.plugins.io.base import Location
 from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.checkpointing import lightning, migrations, rank_records
 from torchere.trainer.checkpointing.parameter_groups import AddedGroups, add_missing_groups
+from torchere.trainer.checkpointing.saving import excludes_frozen_weights
 from torchere.trainer.hook_table import Hooks
 from torchere.trainer.logging import logger_states
 from torchere.trainer.snapshots.training_state import CallbackStates, DataModuleState
@@ -45,7 +46,9 @@ def restore_weights(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Restore what evaluation needs too: the weights, and the data module's state."""
     module = trainer.lightning_module
     load = partial(trainer.strategy.load_module_state, strict=loads_strictly(module))
-    load_weights(module, mapped.borrow(checkpoint, "state_dict"), load, trainer.ckpt_path)
+    load_module_weights(module, checkpoint, load, trainer.ckpt_path)
+    if excludes_frozen_weights(trainer):
+        frozen_weights.note_loaded(module, mapped.borrow(checkpoint, "state_dict"))
     DataModuleState(trainer.datamodule).load_state_dict(checkpoint)
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy
 
+from torchere import frozen_weights
 from torchere.checkpoint_format import HEADER, with_plain_keys
 from torchere.configs import to_builtin
 from torchere.errors import CheckpointError, RankError
@@ -17,6 +18,7 @@ from torchere.hyperparameters import checkpoint_entries
 from torchere.loggers.writing import save_all
 from torchere.plugins.io.base import Location
 from torchere.plugins.io.torch_io import file_system
+from torchere.strategies import TrainingTypePlugin
 from torchere.trainer.checkpointing.finite_weights import non_finite_weights
 from torchere.trainer.logging import logger_states
 
@@ -40,11 +42,15 @@ class CheckpointWriter:
     def collect(self, weights_only: bool) -> dict[str, Any]:
         """All ranks call this together."""
         trainer, module, datamodule = self._trainer, self._trainer.lightning_module, self._trainer.datamodule
+        left_out = frozen_weights.unchanged(module) if excludes_frozen_weights(trainer) else {}
+        with frozen_weights.state_dict_without(module, left_out.__contains__) if left_out else nullcontext():
+            weights = with_plain_keys(trainer.strategy.module_state())
         checkpoint: dict[str, Any] = {
             **HEADER,
             "epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
-            "state_dict": with_plain_keys(trainer.strategy.module_state()),
+            "state_dict": weights,
+            **({frozen_weights.KEY: left_out} if left_out else {}),
             "loops": {},
             "model_class": type(module).__qualname__,
             **checkpoint_entries(module),
@@ -71,7 +77,7 @@ class CheckpointWriter:
             "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
             "loops": loops | ({"identity": self.identity} if any(self.identity.values()) else {}),
         }
-        plain: dict[str, Any] = _without_numpy(states)
+        plain: dict[str, Any] = without_numpy(states)
         if trainer.is_global_zero and (of_loggers := logger_states.collect(trainer.loggers)):
             plain["loggers"] = of_loggers
         if precision_state := trainer.precision_plugin.state_dict():
@@ -83,24 +89,10 @@ class CheckpointWriter:
         trainer = self._trainer
         self.finish_write()
         checkpoint = self.collect(weights_only)
-        with self._sharing_failure():
+        with sharing_failure(self._trainer.strategy):
             if trainer.is_global_zero and not trainer.run.preemption.is_saving:  # Then the logs come second.
                 save_all(trainer.loggers)  # So that the logs reach as far as the checkpoint does.
             trainer.strategy.save_checkpoint(checkpoint, os.fspath(path), storage_options)
-
-    @contextmanager
-    def _sharing_failure(self) -> Iterator[None]:
-        """If the block raises on rank 0, all ranks raise."""
-        failure = None
-        try:
-            yield
-        except Exception as error:
-            failure = str(error)
-            raise
-        finally:
-            failure = self._trainer.strategy.broadcast(failure)
-        if failure is not None:
-            raise CheckpointError(failure)
 
     def undo_if_write_fails(self, undo: Callable[[], None]) -> None:
         """All ranks call this after a save, which may still be under way in the background."""
@@ -117,7 +109,7 @@ class CheckpointWriter:
         strategy, undo, self._undo = self._trainer.strategy, self._undo, None
         if undo is None:
             return
-        with self._sharing_failure():
+        with sharing_failure(self._trainer.strategy):
             try:
                 strategy.checkpoint_io.teardown()
             finally:
@@ -147,10 +139,29 @@ class CheckpointWriter:
         return set(non_finite_weights(self._trainer.lightning_module)) - set(self._trainer.infinite_from_the_start)
 
 
-def _without_numpy(value: Any) -> Any:
+@contextmanager
+def sharing_failure(strategy: TrainingTypePlugin) -> Iterator[None]:
+    """If the block raises on rank 0, all ranks raise."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = str(error)
+        raise
+    finally:
+        failure = strategy.broadcast(failure)
+    if failure is not None:
+        raise CheckpointError(failure)
+
+
+def excludes_frozen_weights(trainer: Trainer) -> bool:
+    return trainer.lightning_module.exclude_frozen_parameters or trainer.strategy.exclude_frozen_parameters
+
+
+def without_numpy(value: Any) -> Any:
     """A schedule written with numpy leaves its scalars in the optimizer, and they would not load safely."""
     if isinstance(value, (numpy.generic, numpy.ndarray)) and value.ndim == 0:
         return value.item()
     if type(value) in (dict, Counter):
-        return type(value)({_without_numpy(key): _without_numpy(item) for key, item in value.items()})
-    return type(value)(map(_without_numpy, value)) if type(value) in (list, tuple) else value
+        return type(value)({without_numpy(key): without_numpy(item) for key, item in value.items()})
+    return type(value)(map(without_numpy, value)) if type(value) in (list, tuple) else value

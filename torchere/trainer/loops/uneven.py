@@ -53,14 +53,13 @@ class UnevenGuard:
             self.is_active = False
 
 
-class UnevenRound:
+class UnevenBatches:
     """A rank without a batch is idle, and copies from the first that has one. All ranks use this together."""
 
-    def __init__(self, trainer: Trainer, own_batch: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, strategy: TrainingTypePlugin, own_batch: Any) -> None:
+        self._strategy = strategy
         self._own_batch = own_batch
         self.is_idle = own_batch is NO_BATCH
-        strategy = trainer.strategy
         # Rank 0 nearly always has a batch, and a sum, unlike a gather, is as small on any number of ranks.
         (first_is_idle,) = strategy.agree([self.is_idle and strategy.global_rank == 0])
         self._source = strategy.gather_objects(self.is_idle, "an uneven round").index(False) if first_is_idle else 0
@@ -72,11 +71,19 @@ class UnevenRound:
 
     def own_or_copy(self, own: Any) -> Any:
         """``own``; on an idle rank, a copy of the source rank's."""
-        strategy, copied = self._trainer.strategy, None
+        strategy, copied = self._strategy, None
         if strategy.global_rank == self._source:
             copied = move_to_device(map_movables(own, _independent_copy), torch.device("cpu"))
         copied = strategy.broadcast(copied, self._source)
         return strategy.batch_to_device(copied) if self.is_idle else own
+
+
+class UnevenRound(UnevenBatches):
+    """Adds what an idle rank of a Trainer needs."""
+
+    def __init__(self, trainer: Trainer, own_batch: Any) -> None:
+        super().__init__(trainer.strategy, own_batch)
+        self._trainer = trainer
 
     def around_hook(self) -> AbstractContextManager[None]:
         return dummy_hook(self._trainer, self.batch) if self.is_idle else nullcontext()

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchere.batches.nesting import local_part, map_tensors
+from torchere.batches.nesting import is_partitioned, local_part, map_tensors
 from torchere.checkpoint_format import with_plain_keys
+from torchere.internals.deepspeed import PASS_COUNTERS
 from torchere.internals.modules import EXTRA_STATE_SUFFIX
 from torchere.metric_objects import metric_states, set_metric_states
 
-_NOT_THE_USERS = {*vars(nn.Module()), "_toggled_off"}
+_NOT_THE_USERS = {*vars(nn.Module()), "_toggled_off", *PASS_COUNTERS}
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
@@ -46,7 +47,12 @@ class Weights(_OfModule):
     """This rank's share of the dense tensors in the module's ``state_dict``. The copies are on the host."""
 
     def live(self) -> dict[str, Tensor]:
-        state = with_plain_keys(self.module.state_dict())
+        partitioned = {
+            name: parameter for name, parameter in self.module.named_parameters() if is_partitioned(parameter)
+        }
+        state = with_plain_keys(
+            {name: partitioned.get(name, value) for name, value in self.module.state_dict().items()}
+        )
         tensors = {name: t for name, t in state.items() if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)}
         dense = {name: t for name, t in tensors.items() if t.layout is torch.strided and not t.is_meta}
         return {name: t for name, t in dense.items() if not name.endswith(EXTRA_STATE_SUFFIX)}

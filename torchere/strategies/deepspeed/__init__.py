@@ -1,0 +1,5 @@
+"""ZeRO, on DeepSpeed."""
+
+from torchere.strategies.deepspeed.strategy import DeepSpeedStrategy
+
+__all__ = ["DeepSpeedStrategy"]
