@@ -21,7 +21,7 @@ test-heavy: $(VENV)/.test bytecode
 	$(BIN)/python -m pytest -m heavy $(PARALLEL) $(PYTEST_ARGS)
 
 # Each example, trained until it is good. CI has no time for these, and runs only `make demo`.
-test-examples: $(VENV)/.test bytecode
+test-examples: $(VENV)/.test $(VENV)/.large-models bytecode
 	$(BIN)/python -m pytest -m examples --numprocesses=2 $(PYTEST_ARGS)
 
 # Meshes of four ranks, DeepSpeed, float8, PEFT and Fabric on several ranks.

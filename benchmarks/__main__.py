@@ -7,21 +7,26 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data_path, memory, overhead, scale, simulated, speed_up, throughput
+from benchmarks import data_path, loading, memory, overhead, scale, simulated, speed_up, throughput
 from benchmarks.chart import bar_chart
 
 ON_CPU = [
     overhead.long_run,  # First, since it measures this process's memory, to which the others add gigabytes.
     *(speed_up.small_models, speed_up.no_options, speed_up.compile_time, throughput.real_model),
-    *(overhead.tiny_step, overhead.validation_step, overhead.short_epochs, overhead.two_ranks),
+    *(overhead.tiny_step, overhead.own_loop, overhead.validation_step, overhead.short_epochs, overhead.two_ranks),
     *(overhead.import_time, data_path.slow_loading, memory.memory_per_rank, scale.simulated_ranks),
 ]
+LARGE_MODELS = [memory.memory_of_large_models, loading.setting_up_and_saving]
 ON_GPU = [data_path.slow_copying, throughput.large_models, throughput.launch_bound]
 
 
 def main() -> None:
-    by_name = {benchmark.__name__: benchmark for benchmark in [*ON_CPU, *ON_GPU, simulated.simulated_overlap]}
-    groups = {"cpu": ON_CPU, "gpu": ON_GPU} | {name: [benchmark] for name, benchmark in by_name.items()}
+    by_name = {
+        benchmark.__name__: benchmark for benchmark in [*ON_CPU, *ON_GPU, *LARGE_MODELS, simulated.simulated_overlap]
+    }
+    groups = {"cpu": ON_CPU, "gpu": ON_GPU, "large_models": LARGE_MODELS} | {
+        name: [benchmark] for name, benchmark in by_name.items()
+    }
     parser = argparse.ArgumentParser(description="Measure torchere against its peers.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(groups)}; by default, cpu")
     parser.add_argument("--quick", action="store_true", help="only check that they run; the figures mean nothing")

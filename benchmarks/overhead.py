@@ -55,6 +55,16 @@ def tiny_step(quick: bool) -> Iterator[Row]:
     yield against_lightning(title, partial(tiny.by_hand, data), full, rounds // 3, 0.04)
 
 
+def own_loop(quick: bool) -> Iterator[Row]:
+    data, rounds = tiny.batches(5 if quick else 200), 0 if quick else 31
+    packages = {"torchere": "torchere", "Lightning": "lightning"}
+    fabrics = {title: partial(tiny.with_fabric, data, name) for title, name in packages.items()}
+    yield against_lightning("A tiny step under Fabric", partial(tiny.by_hand, data), fabrics, rounds, 1)
+    fabrics = {title: partial(tiny.with_fabric_and_loader, name, data) for title, name in packages.items()}
+    by_hand = partial(tiny.by_hand, tiny.loader_of(data))
+    yield against_lightning("The same from a DataLoader that Fabric has set up", by_hand, fabrics, rounds, 1)
+
+
 def validation_step(quick: bool) -> Iterator[Row]:
     data = tiny.batches(5 if quick else 500)
     rivals = {name: partial(tiny.with_trainer, name, data, call="validate") for name in TRAINERS}

@@ -108,9 +108,20 @@ def with_trainer(
     return model.seconds / (len(data) * epochs)
 
 
-def with_fabric(data: Batches) -> float:
-    fabric, net = package("lightning").Fabric(accelerator="cpu"), network()
+def with_fabric(data: Batches, name: str = "lightning") -> float:
+    fabric, net = package(name).Fabric(accelerator="cpu"), network()
     return by_hand(data, *fabric.setup(net, optimizer_for(net)), fabric.backward)
+
+
+def with_fabric_and_loader(name: str, data: Batches) -> float:
+    """``name`` is that of a package with a Fabric."""
+    fabric, net = package(name).Fabric(accelerator="cpu"), network()
+    loader = fabric.setup_dataloaders(loader_of(data))
+    return by_hand(loader, *fabric.setup(net, optimizer_for(net)), fabric.backward)
+
+
+def loader_of(data: Batches) -> Any:
+    return torch.utils.data.DataLoader(data, batch_size=None)
 
 
 def with_accelerate(data: Batches) -> float:

@@ -1,5 +1,6 @@
 """Each example runs, and learns."""
 
+import ast
 import re
 import shutil
 from pathlib import Path
@@ -27,15 +28,26 @@ def test_gan():
     assert numbers_after("Mean distance", output)[0] < 2
 
 
-def test_finetuning_distilgpt2():
-    hub = pytest.importorskip("huggingface_hub")
+@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_3"])
+def test_finetuning_distilgpt2(strategy):
+    hub, _ = pytest.importorskip("huggingface_hub"), pytest.importorskip("peft")
     try:
         hub.hf_hub_download("distilbert/distilgpt2", "config.json")
     except Exception as error:
         pytest.skip(f"the Hugging Face hub is out of reach: {error}")
-    output = run(PYTHON, EXAMPLES / "finetune_gpt2.py", "--steps=4", "--val-batches=4", timeout=600).output
+    options = ("--steps=6", "--val-batches=3", f"--strategy={strategy}", "--devices=2")
+    output = run(PYTHON, EXAMPLES / "finetune_gpt2.py", *options, timeout=600).output
     before, after = numbers_after("Held-out perplexity", output)
     assert after < 0.9 * before
+    assert 0 < max(path.stat().st_size for path in Path().rglob("*.ckpt")) < 10e6  # The base model has 330 MB.
+
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    (sample,) = re.findall(r"Sample: (.*)", output)
+    tokenizer, sample = AutoTokenizer.from_pretrained("finetuned"), ast.literal_eval(sample)
+    prompt = tokenizer(sample, return_tensors="pt")["input_ids"][:, :6]
+    (tokens,) = AutoModelForCausalLM.from_pretrained("finetuned").generate(prompt, max_new_tokens=12)
+    assert tokenizer.decode(tokens) == sample
 
 
 def test_the_slurm_job_survives_a_requeue(slurm):

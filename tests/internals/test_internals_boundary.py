@@ -29,11 +29,15 @@ OUR_MARKS = {
     "_already_shown",
     "_as_given",
     "_assigned_by_trainer",
+    "_frozen_at_first",
     "_gradient_is_with_owner",
+    "_loaded_from_checkpoints",
     "_parameters_left_to_root",
+    "_pending_tensors",
     "_sharded_by",
     "_sharded_root",
     "_state_kept_on_host",
+    "_stored_in",
 }
 """Attributes that torchere puts on objects of other classes."""
 

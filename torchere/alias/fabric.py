@@ -26,4 +26,5 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
 
 class ModelParallelStrategy(strategies.ModelParallelStrategy):
     def __init__(self, parallelize_fn: Callable[[Any, Any], Any], *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"parallelize_fn": parallelize_fn})
+        kwargs["parallelize_fn"] = parallelize_fn
+        super().__init__(*args, **kwargs)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
+from torchere.batches.nesting import whole_shape
 from torchere.configs import to_builtin
 from torchere.errors import ConfigurationError
 from torchere.strategies.base import UpdateSettings
@@ -36,7 +38,14 @@ _LOSSY_OR_ELSEWHERE = (
     *("cpu_offload", "cpu_offload_param"),
 )
 _PRECISIONS = {"fp16": ("16-mixed", "16-true"), "bf16": ("bf16-mixed", "bf16-true", "fp8")}
-_BUCKET = 200_000_000  # Elements.
+_BUFFERS = {
+    "reduce_bucket_size": 200_000_000,
+    "stage3_prefetch_bucket_size": 50_000_000,
+    "stage3_max_reuse_distance": 1_000_000_000,
+    "stage3_max_live_parameters": 1_000_000_000,
+}
+"""The usual sizes, in elements. They would hold all of a smaller model, so by default each is a fraction of that."""
+_FRACTION = 32
 
 
 class Config:
@@ -126,12 +135,13 @@ class Config:
 
     # For the engine
 
-    def for_engine(self, dtype: torch.dtype, elements: int) -> dict[str, Any]:
+    def for_engine(self, dtype: torch.dtype, module: nn.Module) -> dict[str, Any]:
         """torchere weighs, scales and clips the gradients itself, so the engine is told to do none of that."""
         values = {key: copy.deepcopy(value) for key, value in self.values.items() if key in _PASSED_ON}
-        zero = values["zero_optimization"]
-        # A bucket is allocated whole, however small the model is.
-        zero["reduce_bucket_size"] = int(min(zero.get("reduce_bucket_size", _BUCKET), max(elements, 1024)))
+        zero, elements = values["zero_optimization"], sum(whole_shape(p).numel() for p in module.parameters())
+        for key, usual in _BUFFERS.items():
+            zero[key] = int(zero.get(key, min(usual, 1 + elements // _FRACTION)))
+        zero["reduce_bucket_size"] = min(zero["reduce_bucket_size"], 1 + elements)  # It is allocated whole.
         zero |= {
             "round_robin_gradients": False,  # It reorders the shares.
             "memory_efficient_linear": False,  # It replaces torch's function for the whole process.

@@ -50,7 +50,7 @@ class PartitionedModule:
         first, *others = self._module.parameters()
         pending.allocate_whole(first, self._device)
         with using_deepspeed(self._device) as deepspeed:
-            options = {"config_dict_or_path": config.for_engine(torch.float32, 0), "dtype": first.dtype}
+            options = {"config_dict_or_path": config.for_engine(torch.float32, self._module), "dtype": first.dtype}
             deepspeed.zero.Init(nn.ParameterList([first]), data_parallel_group=self._group, **options)
         for parameter in others:
             pending.allocate_whole(parameter, self._device)

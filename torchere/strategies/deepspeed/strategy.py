@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchere import argument_checks as check
-from torchere.batches.nesting import is_partitioned, whole_shape
+from torchere.batches.nesting import is_partitioned
 from torchere.distributed import collective_log, collectives, process_group
 from torchere.distributed.agreement import agree_and_compare
 from torchere.errors import ConfigurationError
@@ -143,7 +143,7 @@ class DeepSpeedStrategy(DistributedStrategy):
                 partitioned = PartitionedModule(self.module, self._config, self.root_device, mesh.get_group())
                 vars(self.module)[SHARDED_ROOT] = partitioned
             self._partitioned = partitioned = vars(self.module)[SHARDED_ROOT]
-            self.model = partitioned.restart_engine(None, self._config.for_engine(torch.float32, 0))
+            self.model = partitioned.restart_engine(None, self._config.for_engine(torch.float32, self.module))
 
     def copy_module_state(self, src: int = 0, parameters: bool = True) -> None:
         return self._copy_buffers(src) if self.stage == 3 else super().copy_module_state(src, parameters)
@@ -165,7 +165,7 @@ class DeepSpeedStrategy(DistributedStrategy):
                 f"strategy={self.strategy_name!r} trains parameters of the module that all have one dtype, and the "
                 f'{type(optimizer).__name__} has others, or none. Change that, or use strategy="ddp".'
             )
-        config = self._config.for_engine(dtypes.pop(), sum(whole_shape(parameter).numel() for parameter in trained))
+        config = self._config.for_engine(dtypes.pop(), self.module)
         signal = StepSignal(list(trained))
         if self._partitioned:
             self.model = self._partitioned.restart_engine(signal, config)
