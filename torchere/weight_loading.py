@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from torchere.batches.nesting import is_sharded, is_shared_out, local_part, whole_shape
 from torchere.internals.fsdp import loading_hook_ids
+from torchere.internals.layers import without_weak_references
 from torchere.internals.modules import buffer_slots, child_slots, has_loading_code, parameter_slots
 from torchere.meta_device import pending
 from torchere.plugins.io import stored
@@ -41,7 +42,10 @@ def load_all_or_nothing(module: nn.Module, state: dict[str, Any], load: Load) ->
         if is_sharded(own[name]):
             raise RuntimeError(f"{name} is sharded and still on the meta device. Load it before it is sharded.")
         pending.set_source(module, name, waiting[name])  # It still waits, if loading fails.
-        pending.allocate_whole(own[name], torch.device("cpu"))
+    if loaded_at_once:
+        with without_weak_references(module):
+            for name in loaded_at_once:
+                pending.allocate_whole(own[name], torch.device("cpu"))
     # A set, so that tied weights are backed up once.
     at_risk = {
         own[name] for name in own.keys() - postponed.keys() - waiting.keys() if name in state or name not in plain
@@ -49,7 +53,8 @@ def load_all_or_nothing(module: nn.Module, state: dict[str, Any], load: Load) ->
     backup = [(local_part(tensor), local_part(tensor).to("cpu", copy=True)) for tensor in at_risk]
     # Loading code may keep what it is given. A strategy that shards copies just this rank's share itself.
     lent = {name for name in own if is_shared_out(own[name])} if may_lend_to(method) else set()
-    copy_into_memory([state[name] for name in state.keys() - postponed.keys() - lent])
+    copy_into_memory(in_memory := {name: state[name] for name in state.keys() - postponed.keys() - lent})
+    state.update(in_memory)
     postponed = {name: saved for name, saved in postponed.items() if saved is not own[name]}
     state.update({name: own[name] for name in postponed})
     try:

@@ -26,9 +26,19 @@ def test_attention_has_an_initialiser_of_another_name():
     assert not attention.in_proj_bias.any() and layers.torchs_initialiser(nn.Linear(1, 1)) is None
 
 
+def test_the_weights_of_a_recurrent_layer_can_be_swapped():
+    """``_flat_weights`` and ``_flat_weight_refs``."""
+    layer, inputs = nn.RNN(1, 1, bias=False), torch.ones(1, 1)
+    with layers.without_weak_references(layer):
+        torch.utils.swap_tensors(layer.weight_ih_l0, nn.Parameter(torch.zeros(1, 1)))
+    assert not layer(inputs)[0].any()
+    assert torch.func.functional_call(layer, {"weight_ih_l0": torch.ones(1, 1)}, inputs)[0].all()
+
+
 @pytest.mark.large_models
 def test_a_model_of_transformers_initialises_one_part():
     """``_init_weights`` and ``_keys_to_ignore_on_load_unexpected``."""
+    pytest.importorskip("transformers")
     model = tiny_model("gpt2")
     nn.init.zeros_((table := model.transformer.wpe).weight)
     transformers.initialise_part(model, table)

@@ -233,6 +233,12 @@ def test_what_deepspeed_cannot_follow_is_refused(world):
             rare = self.rare
             return self.loss(batch) * (rare if self.global_rank else 1)
 
+    class Penalised(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + sum(parameter.square().sum() for parameter in self.parameters())
+
+    with pytest.raises(pl.ConfigurationError, match=r"a parameter that was empty.*weight_decay"):
+        on_all("deepspeed_stage_3").fit(Penalised(), loader(2))
     (model := Thawing()).net[0].requires_grad_(False)
     with pytest.raises(pl.ConfigurationError, match=r"unfrozen or added during fit: net.0.weight"):
         on_all("deepspeed_stage_2").fit(model, loader(2))

@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import torchere as pl
 from torchere.batches.nesting import local_part
+from torchere.plugins.io.shares import gathered
 from torchere.strategies import HSDPStrategy, ModelParallelStrategy
 from torchere.testing import check_plugin
 
@@ -59,6 +60,24 @@ def test_any_strategy_loads_their_checkpoints(world):
     whole_file = ModelParallelStrategy(2, 2, save_distributed_checkpoint=False)
     sharded_hsdp = HSDPStrategy(2, state_dict_type="sharded")
     check_checkpoints_travel(["ddp", "2x2", "hsdp", "tensor", "fsdp_sharded_files", whole_file, sharded_hsdp, "2x2"])
+
+
+@on_ranks(4, each=("fsdp_sharded_files", "2x2"))
+def test_a_hook_reads_and_changes_a_sharded_checkpoint(world, strategy):
+    class Reading(SplitNet):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["copy"] = self.net[0].weight.detach().clone()
+
+        def on_load_checkpoint(self, checkpoint):
+            self.seen = [gathered(checkpoint["copy"]), gathered(checkpoint["state_dict"]["net.0.weight"]).clone()]
+            checkpoint["state_dict"]["net.0.weight"].zero_()
+
+    (run := on_all(strategy)).fit(saved := Reading(), loader())
+    run.save_checkpoint("read.ckpt")
+    on_all(strategy).fit(model := Reading(), loader(), ckpt_path="read.ckpt")
+    weights = whole_weights(saved)
+    assert all(torch.equal(seen, weights["net.0.weight"]) for seen in model.seen)
+    assert_weights(model, weights | {"net.0.weight": 0 * weights["net.0.weight"]}, 0)
 
 
 @on_ranks(4)

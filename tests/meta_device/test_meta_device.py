@@ -110,13 +110,13 @@ def test_load_weights(kind, make):
     (run := trainer()).fit(saved := Layers(), loader())
     if kind == "safetensors":
         pytest.importorskip("safetensors.torch").save_file(saved.state_dict(), path := "saved.safetensors")
+    elif kind == "checkpoint":
+        run.save_checkpoint(path := "saved")
     else:
-        run.save_checkpoint(path := "saved") if kind == "checkpoint" else torch.save(
-            saved.state_dict(), path := "saved"
-        )
+        torch.save(saved.state_dict(), path := "saved")
     model = make()
-    with pytest.raises(pl.CheckpointError, match=r"do not fit this Sequential.*Missing key"):
-        load_weights(model.net, path)
+    with pytest.raises(pl.CheckpointError, match=r"do not fit this Linear.*Missing key"):
+        load_weights(model.net[0], path)
     load_weights(model.net, path, prefix="net.")
     load_weights(model.others, path, prefix="others.")
     assert_same_weights(set_up(model), saved)

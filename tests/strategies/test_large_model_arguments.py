@@ -18,7 +18,9 @@ STAGE = {"zero_optimization": {"stage": 2}}
 @pytest.mark.parametrize(
     ("sizes", "expected"), [((), (2, 4)), ((4,), (4, 2)), (("auto", 2), (4, 2)), ((1, 8), (1, 8))], ids=str
 )
-def test_the_sizes_of_a_mesh(sizes, expected):
+def test_the_sizes_of_a_mesh(sizes, expected, monkeypatch):
+    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "NODE_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
     strategy = trainer(strategy=ModelParallelStrategy(*sizes), devices=4, num_nodes=2).strategy
     assert (strategy.data_parallel_size, strategy.tensor_parallel_size) == expected
     assert Net().device_mesh is None and trainer().strategy.device_mesh is None

@@ -67,6 +67,7 @@ class FabricLoader:
             else self._source
         )
         self._passes_under_way += 1
+        outer = self._unfinished if is_nested else None
         try:
             current, arrive = self._resume(source) if self._saved else (self._begin(source), lambda: None)
             joint_calls = self._rounds.joint_calls
@@ -83,6 +84,7 @@ class FabricLoader:
         finally:
             self._passes_under_way -= 1
             if is_nested:
+                self._unfinished = outer
                 source.close()
 
     def _begin(self, source: DistributedLoader) -> _Pass:

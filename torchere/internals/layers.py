@@ -1,5 +1,8 @@
-"""The private parts of batch normalisation and of ``torch.nn.utils.prune``."""
+"""The private parts of torch's layers and of ``torch.nn.utils.prune``."""
 
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -21,3 +24,18 @@ def pruning_hooks(layer: nn.Module) -> dict[str, Any]:
 def torchs_initialiser(layer: nn.Module) -> Any:
     """Two of torch's classes have a private method where all others have ``reset_parameters``. None for the rest."""
     return type(layer)._reset_parameters if isinstance(layer, (nn.MultiheadAttention, nn.Transformer)) else None
+
+
+@contextmanager
+def without_weak_references(module: nn.Module) -> Iterator[None]:
+    """Recurrent layers keep weak references to their weights, and ``swap_tensors`` refuses a tensor that has any."""
+    recurrent = [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
+    for layer in recurrent:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in recurrent:
+            layer._flat_weight_refs = [
+                weight if weight is None else weakref.ref(weight) for weight in layer._flat_weights
+            ]

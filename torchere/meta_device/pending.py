@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchere.batches.nesting import is_sharded
+from torchere.internals.layers import without_weak_references
 from torchere.internals.modules import buffer_slots, convert_tensors, parameter_slots
 
 _PENDING = "_pending_tensors"
@@ -53,13 +54,11 @@ def expect_checkpoint(module: nn.Module, names: Collection[str]) -> None:
 def what_is_initialised(module: nn.Module) -> str | None:
     """A line for the user, if any tensor is."""
     count = sum(source is Source.INITIALISER for source in waiting(module).values())
+    if not count:
+        return None
     return (
-        None
-        if not count
-        else (
-            f"{count} tensors are on the meta device, and get their first values from reset_parameters. What other "
-            "code has done to them, as in __init__, is not repeated."
-        )
+        f"{count} tensors are on the meta device, and get their first values from reset_parameters. What other "
+        "code has done to them, as in __init__, is not repeated."
     )
 
 
@@ -79,14 +78,18 @@ def allocate(module: nn.Module, device: torch.device, shard_device: torch.device
     """Give memory to what this rank holds of each meta tensor. It stays untouched until ``fill``."""
     keep_sources(module)
     on_meta = [tensor for layer in module.modules() for tensor in own_tensors(layer).values() if tensor.is_meta]
-    for tensor in filterfalse(is_sharded, on_meta):
-        allocate_whole(tensor, device)
+    with without_weak_references(module):
+        for tensor in filterfalse(is_sharded, on_meta):
+            allocate_whole(tensor, device)
     if any(map(is_sharded, on_meta)):  # FSDP must see this, as it does to_empty.
         convert_tensors(module, lambda t: torch.empty_like(t, device=shard_device or device) if t.is_meta else t)
 
 
 def allocate_whole(tensor: Tensor, device: torch.device) -> None:
-    """In place, so that tied weights stay tied. ``to_empty`` would give each of their layers a new one."""
+    """In place, so that tied weights stay tied. ``to_empty`` would give each of their layers a new one.
+
+    Call it within ``without_weak_references``.
+    """
     if tensor.is_meta:
         empty = torch.empty_like(tensor, device=device)
         empty = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty

@@ -53,7 +53,8 @@ for _class_name, _names in {
     "ModelParallelStrategy": ["model_parallel"],
     "DeepSpeedStrategy": [
         "deepspeed",
-        *(f"deepspeed_stage_{stage}{end}" for stage in (1, 2, 3) for end in ("", "_offload")),
+        *(f"deepspeed_stage_{stage}" for stage in (1, 2, 3)),
+        *(f"deepspeed_stage_{stage}_offload" for stage in (1, 2, 3)),
     ],
     "XLAStrategy": ["xla"],
 }.items():

@@ -456,6 +456,7 @@ class TrainingTypePlugin(ABC):
     def release_module(self, to_host: bool) -> None:
         if hasattr(self, "module"):
             metric_sync.remove(self.module)
+            to_host = to_host and not any(parameter.is_meta for parameter in self.module.parameters())  # Set-up failed.
             if to_host and self.root_device.type != "cpu":
                 self.module.to(torch.device("cpu"))  # An override may have moved tensors of its own.
             self.model = self.module.cpu() if to_host else self.module

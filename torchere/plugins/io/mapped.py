@@ -88,14 +88,9 @@ def release_pages(tensor: Tensor) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
-def load_stored(value: Any) -> None:
-    for tensor in filter(stored.is_stored, tensors_in(value)):
-        stored.load(tensor)
-
-
 def copy_into_memory(value: Any) -> None:
     """Give each mapped or stored tensor in ``value`` memory of its own, in place. Shared storages stay shared."""
-    load_stored(value)
+    stored.load_all(value)
     copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
     for tensor in filter(is_mapped, tensors_in(value)):
         if (storage := tensor.untyped_storage()) not in copies:
@@ -108,8 +103,9 @@ class LazyCheckpoint(dict[str, Any]):
     """A checkpoint that copies the tensors of an entry into memory when the entry is read."""
 
     def __getitem__(self, key: str) -> Any:
-        copy_into_memory(value := super().__getitem__(key))
-        return value
+        copy_into_memory(holder := [super().__getitem__(key)])  # The entry itself may be replaced.
+        self[key] = holder[0]
+        return holder[0]
 
     def __iter__(self) -> Iterator[str]:
         """Without this override, ``dict(checkpoint)``, ``copy()`` and ``|`` would bypass ``__getitem__``."""
@@ -127,15 +123,17 @@ class LazyCheckpoint(dict[str, Any]):
         return self[key]
 
     def pop(self, key: str, *default: Any) -> Any:
-        copy_into_memory(value := super().pop(key, *default))
-        return value
+        self.get(key)
+        return super().pop(key, *default)
 
     def popitem(self) -> tuple[str, Any]:
-        copy_into_memory(item := super().popitem())
-        return item
+        if self:
+            self.get(next(reversed(self)))
+        return super().popitem()
 
     def values(self) -> Any:
-        copy_into_memory(list(super().values()))
+        copy_into_memory(entries := dict(super().items()))
+        self.update(entries)
         return super().values()
 
     def items(self) -> Any:

@@ -5,10 +5,12 @@ one: ``mapped.copy_into_memory`` turns it into an ordinary tensor.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from torchere.batches.nesting import tensors_in
 
 Region = tuple[slice, ...]
 """A start and a stop for each dimension."""
@@ -42,7 +44,15 @@ def read(tensor: Tensor, region: Region) -> Tensor:
     return reader.read(region) if reader else tensor[region]
 
 
-def load(tensor: Tensor) -> None:
-    """Turn a stand-in into an ordinary tensor, in place."""
-    reader = vars(tensor)[_READER]
-    torch.utils.swap_tensors(tensor, reader.load(tensor) if reader.load else reader.read(all_of(tensor)).clone())
+def load_all(value: Any) -> None:
+    """Turn each stand-in into an ordinary tensor. Those with a ``load`` are replaced in their dict or list."""
+    stand_ins = [tensor for tensor in tensors_in(value) if is_stored(tensor)]
+    if stand_ins and isinstance(value, (dict, list)):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if isinstance(item, Tensor) and is_stored(item) and (load := vars(item)[_READER].load):
+                value[key] = load(item)
+            else:
+                load_all(item)
+    else:
+        for tensor in filter(is_stored, stand_ins):  # One that occurs twice is loaded once.
+            torch.utils.swap_tensors(tensor, read(tensor, all_of(tensor)).clone())

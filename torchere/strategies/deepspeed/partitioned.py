@@ -14,6 +14,7 @@ from torchere.errors import ConfigurationError
 from torchere.hugging_face import is_instance
 from torchere.hugging_face.generation import generate_in_step
 from torchere.internals.deepspeed import forget_engine, release_gathered_parameters
+from torchere.internals.layers import without_weak_references
 from torchere.internals.modules import convert_tensors, is_convolution, parameter_slots
 from torchere.internals.tensors import change_count
 from torchere.meta_device import pending
@@ -36,7 +37,10 @@ class PartitionedModule:
         self._module, self._device, self._group = module, device, group
         self.engine: Any = None
         self._is_in_step = False
-        self._partition(config)
+        with without_weak_references(module):
+            self._partition(config)
+        pending.allocate(module, device)
+        convert_tensors(module, lambda t: t if isinstance(t, nn.Parameter) else t.to(device))
         for name, layer in module.named_modules():
             if parameter_slots(layer):
                 layer.register_forward_pre_hook(partial(_note_gathering, name or "the model"), prepend=True)
@@ -55,8 +59,6 @@ class PartitionedModule:
         for parameter in others:
             pending.allocate_whole(parameter, self._device)
             first.convert_to_zero_parameters([parameter])  # type: ignore[attr-defined]
-        pending.allocate(self._module, self._device)
-        convert_tensors(self._module, lambda t: t if isinstance(t, nn.Parameter) else t.to(self._device))
 
     def restart_engine(self, signal: StepSignal | None, config: dict[str, Any]) -> Any:
         from deepspeed.runtime.zero import register_external_parameter

@@ -74,10 +74,19 @@ class ZeroUpdate:
                 "gradients. Step the optimizer first, or call its zero_grad."
             )
         self.is_accumulating = True
-        if loss is not None:
-            loss = loss if self._owed_factor == 1 else loss / self._owed_factor
-            # Under stage 3 the whole step has passed through the engine.
+        if loss is None:
+            return
+        loss = loss if self._owed_factor == 1 else loss / self._owed_factor
+        try:  # Under stage 3 the whole step has passed through the engine.
             backward(self._engine.scale(loss if self._is_partitioned else self._engine(lambda: loss)))
+        except RuntimeError as error:
+            if self._is_partitioned and "got [0] but expected shape" in str(error):
+                raise ConfigurationError(
+                    "The loss uses a parameter that was empty, as under DeepSpeed's stage 3 those of "
+                    "module.parameters() are. Read it as an attribute, such as layer.weight, or for an L2 penalty "
+                    "use the optimizer's weight_decay."
+                ) from error
+            raise
 
     def scale_later(self, factor: float) -> None:
         """Until the last pass, gradients lie in DeepSpeed's own accumulators. So later losses are divided instead."""

@@ -313,7 +313,7 @@ class FSDPStrategy(DistributedStrategy):
         checkpoint = shards.leave_stored(rest, path, (self.global_rank, self.world_size), load)
         is_overridden = type(self).load_checkpoint is not FSDPStrategy.load_checkpoint
         if is_overridden or not mapped.is_loading_lazily():
-            mapped.load_stored(checkpoint)
+            stored.load_all(checkpoint)
         return checkpoint
 
     def teardown(self) -> None:

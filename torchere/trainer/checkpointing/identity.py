@@ -12,6 +12,7 @@ from torchere.hyperparameters import HyperparametersMixin, identity_of, name_of,
 from torchere.large_values import abridged
 from torchere.module import Module
 from torchere.plain_values import is_mapping, is_same
+from torchere.plugins.io import mapped
 from torchere.trainer.checkpointing.descriptions import describe
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def compare_optimizers(trainer: Trainer, own_identity: dict[str, Any], checkpoin
     if checkpoint is None or not trainer.is_global_zero or trainer.run.call.ckpt_path not in ("last", "best"):
         return
     at_start = _saved(checkpoint).get("optimizers", {})
-    at_save = _settings(state.get("param_groups", ()) for state in checkpoint["optimizer_states"])
+    at_save = _settings(state.get("param_groups", ()) for state in mapped.borrow(checkpoint, "optimizer_states"))
     if changed := [key for key in own if key in at_start and own[key] not in (at_start[key], at_save.get(key))]:
         _warn_of([f"{key} was {at_start[key]}, and fit ignores the new {own[key]}" for key in changed], trainer)
 
