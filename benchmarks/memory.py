@@ -93,15 +93,15 @@ def measure_on_each_rank(strategy: str, precision: str, ranks: int, width: int) 
 def memory_per_rank(quick: bool) -> Iterator[Row]:
     for ranks in (2,) if quick else (2, 4):
         for strategy, precision in CASES[-1:] if quick else CASES:
-            yield from _rows(strategy, precision, ranks, 16 if quick else 1024, target=1.15)
+            yield from _rows(strategy, precision, ranks, 16 if quick else 1024)
 
 
 def memory_of_large_models(quick: bool) -> Iterator[Row]:
     for strategy, precision in ON_FOUR_RANKS[:1] if quick else ON_FOUR_RANKS:
-        yield from _rows(strategy, precision, 4, 16 if quick else 1024, target=None)
+        yield from _rows(strategy, precision, 4, 16 if quick else 1024)
 
 
-def _rows(strategy: str, precision: str, ranks: int, width: int, target: float | None) -> Iterator[Row]:
+def _rows(strategy: str, precision: str, ranks: int, width: int) -> Iterator[Row]:
     *held, peak = run_module(__name__, strategy, precision, ranks, width, **FREEING_MALLOC)
     whole, shares = BLOCKS * width * width * 4, OPTIONS.get(strategy, {}).get("shard_group_size", ranks)
     scheme = (SCHEMES | OF_LARGE_MODELS)[strategy]
@@ -109,9 +109,9 @@ def _rows(strategy: str, precision: str, ranks: int, width: int, target: float |
     title = f"{strategy} in {precision} on {ranks} ranks"
     worst = max(found / theory for found, theory in zip(held, allowed, strict=True))
     sizes = "parameters {:.0f}, gradients {:.0f}, optimizer {:.0f} MiB".format(*(size / 2**20 for size in held))
-    yield Row(f"{title}: held / theory, worst of the three", worst, sizes, at_most=target)
+    yield Row(f"{title}: held / theory, worst of the three", worst, sizes, at_most=1.15)
     sizes = f"{peak / 2**20:.0f} of {sum(allowed) / 2**20:.0f} MiB"
-    yield Row(f"{title}: peak / theory", peak / sum(allowed), sizes, at_most=target)
+    yield Row(f"{title}: peak / theory", peak / sum(allowed), sizes, at_most=1.15)
 
 
 if __name__ == "__main__":
