@@ -1,5 +1,6 @@
 """Meshes, DeepSpeed, float8, meta tensors and Fabric on two GPUs. On the simulated ones, gloo stands in for NCCL."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -25,6 +26,7 @@ STRATEGIES = {
     "deepspeed_stage_1": partial(DeepSpeedStrategy, stage=1),
     "deepspeed_stage_2_offload": partial(DeepSpeedStrategy, stage=2, offload_optimizer=True),
     "deepspeed_stage_3": partial(DeepSpeedStrategy, stage=3),
+    "deepspeed_stage_3_offload": partial(DeepSpeedStrategy, stage=3, offload_optimizer=True, offload_parameters=True),
 }
 
 
@@ -32,6 +34,7 @@ STRATEGIES = {
 def test_the_kit(world, strategy):
     if strategy.startswith("deepspeed"):
         needs("deepspeed")
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # The simulator ignores a group's device.
     check_plugin(STRATEGIES[strategy], accelerator="cuda", devices=world, precision="16-mixed")
 
 

@@ -111,6 +111,7 @@ def install(library: ctypes.CDLL, device_count: int) -> None:
 
     # These would look for NVIDIA's libraries.
     cuda._device_count_nvml = lambda: device_count
+    cuda.nvtx.range_push = cuda.nvtx.range_pop = lambda *label: 0
     cuda.nccl.is_available = lambda tensors: False
     torch.backends.cudnn.is_acceptable = lambda tensor: False
 

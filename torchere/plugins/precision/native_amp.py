@@ -139,7 +139,7 @@ class NativeMixedPrecisionPlugin(MixedPrecisionPlugin):
     def unscale(self, optimizer: Optimizer) -> None:
         scaler = self.scaler
         if scaler and optimizer not in self._unscaled and self.gradients(optimizer):
-            self._unscaled[optimizer] = ScaledStep(optimizer, scaler)
+            self._unscaled[optimizer] = ScaledStep(optimizer, scaler, self._scale_device)
 
     def optimizer_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> bool | Tensor:
         scaler = self.scaler

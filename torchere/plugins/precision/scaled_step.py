@@ -18,13 +18,13 @@ class ScaledStep:
     found_inf: Tensor
     """The scaler sets it for the length of ``step``, if the optimizer skips by itself."""
 
-    def __init__(self, optimizer: Optimizer, scaler: GradScaler) -> None:
+    def __init__(self, optimizer: Optimizer, scaler: GradScaler, scale_device: torch.device) -> None:
         self._optimizer, self._scaler = optimizer, scaler
         trained = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         on_device = [parameter for parameter in trained if not parameter.is_cpu]
-        if on_device and len(on_device) < len(trained):
+        if scale_device.type != "cpu" and len(on_device) < len(trained):
             on_host = [parameter for parameter in trained if parameter.is_cpu]
-            trained = [*on_device, _unscale_on_host(on_host, scaler, on_device[0].device)]
+            trained = [*on_device, _unscale_on_host(on_host, scaler, scale_device)]
         self.param_groups = [{"params": trained}]
         self._optimizer_skips = bool(on_device) and scaler.is_enabled() and _skips_by_itself(optimizer)
         set_reads_found_inf(self, self._optimizer_skips)
@@ -64,7 +64,7 @@ def _skips_by_itself(optimizer: Optimizer) -> bool:
 
 
 def _unscale_on_host(parameters: list[Tensor], scaler: GradScaler, device: torch.device) -> Tensor:
-    """For a model that keeps some layers on the host, where a scaler on the device would use its scale too early.
+    """For gradients that are kept on the host, where a scaler on the device would use its scale too early.
 
     Returns a stand-in for them on the device, whose gradient is infinite if any of theirs was.
     """

@@ -116,21 +116,24 @@ class PartitionedModule:
     def run(self, step: Callable[[], Any]) -> Any:
         """The engine puts its hooks on the tensors that its model returns, and knows few containers."""
         outputs: list[Any] = []
+        # On a GPU the engine turns autocast off, so the step turns it on again. Its cache would hold the whole model.
+        kind = self._device.type
+        autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False)
 
         def run_step() -> list[Tensor]:
             before_step.close()
-            outputs.append(step())
+            with autocast:
+                outputs.append(step())
             return [tensor for tensor in tensors_in(outputs[0]) if tensor.requires_grad]
 
-        is_cached, self._is_in_step = torch.is_autocast_cache_enabled(), True
-        torch.set_autocast_cache_enabled(False)  # The cache would end up with the whole model.
+        self._is_in_step = True
         try:
-            with ExitStack() as before_step:  # The engine begins by comparing the ranks' orders of layers.
+            with torch.autocast(kind, enabled=False), ExitStack() as before_step:
+                # The engine begins by comparing the ranks' orders of layers.
                 before_step.enter_context(device_in_environment(self._device))
                 before_step.enter_context(collectives.allowed())
                 hooked = iter(self.engine(run_step))
         finally:
-            torch.set_autocast_cache_enabled(is_cached)
             self._is_in_step = False
         if not torch.is_grad_enabled():
             self.release()

@@ -59,7 +59,7 @@ class Root(nn.Module):
         shards = [shard for shard in self.parameters() if not shard.is_cpu]
         if shards and all(map(can_be_swapped, shards)):
             self._is_on_host = True
-            convert_tensors(self, lambda tensor: tensor.cpu() if is_sharded(tensor) else tensor)
+            convert_tensors(self, lambda t: t.cpu() if is_sharded(t) or isinstance(t, nn.Parameter) else t)
 
     def return_to_device(self) -> None:
         with torch.inference_mode(False):
