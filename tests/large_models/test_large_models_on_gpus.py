@@ -9,11 +9,11 @@ from torch.nn.functional import mse_loss
 
 import torchere as pl
 from torchere.plugins import Float8Precision
-from torchere.strategies import DeepSpeedStrategy, FSDPStrategy, HSDPStrategy, ModelParallelStrategy
+from torchere.strategies import HSDPStrategy, ModelParallelStrategy
 from torchere.testing import check_plugin
 
 from jobs import on_ranks
-from large import assert_weights, needs
+from large import LanguageModel, assert_weights, needs, texts
 from reference import Net, adam, loader, network, plain_loop, trainer
 
 pytestmark = pytest.mark.cuda
@@ -22,20 +22,30 @@ STRATEGIES = {
     "hsdp": partial(HSDPStrategy, 1),
     "tensor": partial(ModelParallelStrategy, 1, 2),
     "data": partial(ModelParallelStrategy, 2, 1),
-    "fsdp_cpu_offload": partial(FSDPStrategy, cpu_offload=True),
-    "deepspeed_stage_1": partial(DeepSpeedStrategy, stage=1),
-    "deepspeed_stage_2_offload": partial(DeepSpeedStrategy, stage=2, offload_optimizer=True),
-    "deepspeed_stage_3": partial(DeepSpeedStrategy, stage=3),
-    "deepspeed_stage_3_offload": partial(DeepSpeedStrategy, stage=3, offload_optimizer=True, offload_parameters=True),
 }
 
 
-@on_gpus(each=[name for name in STRATEGIES if name != "fsdp_cpu_offload"])
-def test_the_kit(world, strategy):
+def made(strategy):
     if strategy.startswith("deepspeed"):
         needs("deepspeed")
         warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # The simulator ignores a group's device.
-    check_plugin(STRATEGIES[strategy], accelerator="cuda", devices=world, precision="16-mixed")
+    return STRATEGIES[strategy]() if strategy in STRATEGIES else strategy
+
+
+@on_gpus(each=[*STRATEGIES, "deepspeed_stage_1", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"])
+def test_the_kit(world, strategy):
+    chosen = STRATEGIES.get(strategy) or partial(pl.StrategyRegistry.get, made(strategy))
+    check_plugin(chosen, accelerator="cuda", devices=world, precision="16-mixed")
+
+
+@on_gpus(each=("fsdp", "tensor", "deepspeed_stage_3"))
+def test_lora_trains_and_generates(world, strategy):
+    run = trainer(accelerator="cuda", devices=world, strategy=made(strategy))
+    size = 2 // run.strategy.data_parallel_size
+    run.fit(model := LanguageModel(lora=True), texts(5, size), texts(3, size))
+    trainer().fit(expected := LanguageModel(lora=True), texts(5, 2), texts(3, 2))
+    assert_weights(model, expected)
+    assert model.generated and all(text in expected.generated for text in model.generated)
 
 
 @on_gpus()
@@ -45,10 +55,10 @@ def test_emulated_float8_passes_the_kit(world):
     check_plugin(plugin, 0.1, accelerator="cuda", devices=world, strategy="fsdp")
 
 
-@on_gpus(each=("hsdp", "fsdp_cpu_offload"))
+@on_gpus(each=("hsdp", "fsdp_cpu_offload", "deepspeed_stage_3"))
 def test_a_model_from_the_meta_device_is_initialised_and_resumed(world, strategy):
     def fitted(epochs, **arguments):
-        run = trainer(accelerator="cuda", devices=world, strategy=STRATEGIES[strategy](), max_epochs=epochs)
+        run = trainer(accelerator="cuda", devices=world, strategy=made(strategy), max_epochs=epochs)
         with run.init_module(empty_init=True):
             model = Net(optimizer=adam)
         torch.manual_seed(0)
@@ -59,9 +69,9 @@ def test_a_model_from_the_meta_device_is_initialised_and_resumed(world, strategy
     assert_weights(fitted(2, ckpt_path="first.ckpt"), fitted(2), 0)
 
 
-@on_gpus(each=("ddp", "fsdp"))
+@on_gpus(each=("ddp", "fsdp", "deepspeed_stage_3"))
 def test_fabric(world, strategy):
-    fabric, model = pl.Fabric(accelerator="cuda", devices=world, strategy=strategy), network()
+    fabric, model = pl.Fabric(accelerator="cuda", devices=world, strategy=made(strategy)), network()
     model, optimizer = fabric.setup(model, adam(model.parameters()))
     for inputs, targets in fabric.setup_dataloaders(loader(4, 17)):
         assert inputs.device == fabric.device
