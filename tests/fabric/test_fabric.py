@@ -158,6 +158,8 @@ if __name__ == "__main__":
     strategy = "ddp_fork" if how == "fork" else "ddp"
     fabric = L.Fabric(accelerator="cpu", devices=2, strategy=strategy, loggers=CSVLogger(root_dir="."))
     print(fabric.launch(main) if how == "fork" else fabric.launch() or main(fabric))
+    if how in ("raise", "alone"):
+        fabric.save("latest.ckpt", {})  # This writes the logs too.
     if fabric.global_rank == 1 and how == "raise":
         raise ValueError("only here")
     if fabric.global_rank == 0 and how in ("raise", "alone"):
@@ -182,4 +184,4 @@ def test_a_program_for_lightnings_fabric_runs_and_never_hangs(how, expected):
     Path("program.py").write_text(PROGRAM)
     job = run(PYTHON, "-m", "torchere", "run", "program.py", how, timeout=90, succeeds=how in ("script", "fork"))
     assert expected in job.output
-    assert "42" in Path("lightning_logs/version_0/metrics.csv").read_text() or how == "alone"
+    assert "42" in Path("lightning_logs/version_0/metrics.csv").read_text()

@@ -22,6 +22,7 @@ from torchere.fabric.process import FabricProcess
 from torchere.fabric.training import Training
 from torchere.internals.layers import is_batch_norm
 from torchere.internals.optimizers import mark_as_watched_by_schedulers
+from torchere.loggers.writing import save_all
 from torchere.meta_device import pending
 from torchere.module import Module
 from torchere.optimization.managed import ManagedOptimizer, unwrapped
@@ -238,6 +239,8 @@ class Fabric(FabricProcess):
         ``filter`` gives, for some keys, a function of a name and a value that says which entries to keep.
         """
         self._together()
+        if self.is_global_zero:
+            save_all(self.loggers)  # So that the logs reach as far as the checkpoint does.
         self._checkpoints.save(path, state, filter or {})
 
     def load(
