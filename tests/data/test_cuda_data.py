@@ -240,6 +240,24 @@ def test_memory_is_never_reused_while_a_step_still_reads_it(depth):
     assert torch.stack(extremes).tolist() == [[index, index] for index in range(200)]
 
 
+@pytest.mark.parametrize("priority", [0, -1, -3])
+def test_a_batch_never_gets_memory_that_another_librarys_stream_has_freed(priority):
+    """The optimizer may still be reading such a gradient of FSDP's. torch has only 32 streams of each priority."""
+    on_gpu().fit(Recorder(), LOADERS["dataset"](lambda index: torch.ones(64)))
+    torch.cuda.empty_cache()
+    addresses = set()
+    for _ in range(32):
+        with torch.Stream("cuda", priority=priority):
+            addresses.add(torch.empty(64, device="cuda").data_ptr())
+
+    class Watcher(Recorder):
+        def on_train_batch_start(self, batch, batch_idx):
+            assert batch.data_ptr() not in addresses
+
+    on_gpu().fit(model := Watcher(), LOADERS["dataset"](lambda index: torch.ones(64)))
+    assert model.seen() == [1] * STEPS
+
+
 def test_memory_stays_flat_over_many_passes():
     reserved = []
     for _ in range(30):

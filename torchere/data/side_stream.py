@@ -22,6 +22,10 @@ from torchere.data.transfer import Transfer
 _STEPS_AHEAD = 2
 """How far the host may run ahead of the device. Each step ahead holds one more batch in device and pinned memory."""
 
+_PRIORITY = -2
+"""torch hands out 32 streams for each priority, over and over, and FSDP and NCCL ask for 0, -1 and -3. If one of theirs
+were also ours, a batch could be copied into a gradient's memory while the optimizer still reads that."""
+
 _copies_from_loaders: dict[torch.device, torch.Event] = {}
 """For each device, the end of the latest copy that reads memory which a loader may fill again."""
 
@@ -34,7 +38,8 @@ def wait_before_loading(device: torch.device) -> None:
 
 @cache
 def _side_stream_id(device: torch.device) -> tuple[int, int, int]:
-    stream = torch.Stream(device)  # One for good: the allocator keeps a pool of memory for each stream.
+    """One stream for good, since the allocator keeps a pool of memory for each."""
+    stream = torch.Stream(device, priority=_PRIORITY)
     return stream.stream_id, stream.device_index, stream.device_type
 
 

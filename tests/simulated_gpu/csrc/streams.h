@@ -7,8 +7,9 @@
 
 namespace simulated_gpu {
 
-// As in torch, new streams come from a fixed pool in turn, so the 33rd is the first again.
+// As in torch, each priority has a fixed pool of streams, which are handed out in turn: the 33rd is the first again.
 constexpr int STREAMS_IN_POOL = 32;
+constexpr int PRIORITIES = 4;
 
 class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -34,12 +35,16 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
 
   c10::Stream getStream(Device device) const override { return to_torch(current_stream(resolve(device.index()))); }
   c10::Stream getDefaultStream(Device device) const override { return to_torch({resolve(device.index()), 0}); }
-  c10::Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
 
-  c10::Stream getNewStream(Device device, int /*priority*/) const override {
+  c10::Stream getStreamFromGlobalPool(Device device, bool is_high_priority) const override {
+    return getNewStream(device, is_high_priority ? 1 - PRIORITIES : 0);
+  }
+
+  c10::Stream getNewStream(Device device, int priority) const override {
     DeviceIndex index = resolve(device.index());
+    int pool = std::clamp(-priority, 0, PRIORITIES - 1);
     std::lock_guard lock(state_mutex);
-    return to_torch({index, 1 + streams_handed_out_[index]++ % STREAMS_IN_POOL});
+    return to_torch({index, 1 + pool * STREAMS_IN_POOL + streams_handed_out_[index][pool]++ % STREAMS_IN_POOL});
   }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {
@@ -103,7 +108,7 @@ class DeviceGuardImpl final : public c10::impl::DeviceGuardImplInterface {
 
   static Clock& clock_of(void* event) { return *static_cast<Clock*>(event); }
 
-  mutable int64_t streams_handed_out_[MAX_DEVICES] = {};
+  mutable int64_t streams_handed_out_[MAX_DEVICES][PRIORITIES] = {};
 };
 
 }  // namespace simulated_gpu
