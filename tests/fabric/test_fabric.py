@@ -27,7 +27,8 @@ def trained(fabric, batches):
     for inputs, targets in fabric.setup_dataloaders(batches):
         optimizer.zero_grad()
         with fabric.autocast():
-            loss = mse_loss(model(inputs), targets)
+            outputs = model(inputs)
+            loss = mse_loss(outputs, targets.to(outputs.dtype))
         fabric.backward(loss)
         fabric.clip_gradients(model, optimizer, max_norm=0.5)
         optimizer.step()
