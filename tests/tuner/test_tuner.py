@@ -1,5 +1,6 @@
 """The two searches in one process: what they find, and that they leave nothing else behind."""
 
+import gc
 import os
 import warnings
 
@@ -126,6 +127,7 @@ def test_a_device_that_really_runs_out_is_left_empty():
                 torch.empty(2**35, dtype=torch.uint8, device=self.device)
             return super().forward(batch)
 
+    gc.collect()  # What earlier tests have left must not count.
     model, before = Hungry(dropout=0.3), (torch.cuda.memory_allocated(), torch.cuda.get_rng_state())
     tuner = Tuner(trainer(accelerator="cuda", devices=1, precision="16-mixed", max_epochs=9))
     assert tuner.scale_batch_size(model) == 8

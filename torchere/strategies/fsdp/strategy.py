@@ -179,12 +179,18 @@ class FSDPStrategy(DistributedStrategy):
         with torch.no_grad():
             root(lambda: None)  # FSDP takes the first module that runs for the root.
         root.reshard()
+        self._wait_for_offloaded_shards()
         units = {name: part for name, part in self.module.named_modules() if hasattr(part, "reshard")}
         children = (part for part in self.module.children() if list(part.parameters()))
         root.follow({"the model": root} | units)
         root.serve_calls_outside_steps([self.module, *children, *units.values()])
         generate_in_step(self.module, root.generating)
         return root  # type: ignore[no-any-return]
+
+    def _wait_for_offloaded_shards(self) -> None:
+        """The device may still be copying them from pinned memory, to which the host is about to write."""
+        if self.cpu_offload and has_streams(self.root_device.type):
+            torch.accelerator.synchronize(self.root_device)
 
     def _layers(self, argument: str) -> list[nn.Module]:
         policy = getattr(self, argument)
@@ -269,6 +275,7 @@ class FSDPStrategy(DistributedStrategy):
 
     @mapped.takes_mapped_tensors
     def load_module_state(self, state: dict[str, Any], strict: bool = True) -> None:
+        self._wait_for_offloaded_shards()
         own = self.module.state_dict()
         for name in state.keys() & own.keys():
             if isinstance(state[name], Tensor):
