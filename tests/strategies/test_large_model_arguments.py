@@ -51,6 +51,11 @@ def test_the_sizes_of_a_mesh(sizes, expected, monkeypatch):
         (lambda: DeepSpeedStrategy(config=STAGE | {"scheduler": {"type": "WarmupLR"}}), "from configure_optimizers"),
         (lambda: DeepSpeedStrategy(config=STAGE | {"gradient_cliping": 1}), '"gradient_cliping": 1, which torchere'),
         (lambda: DeepSpeedStrategy(config=STAGE | {"gradient_clipping": "1"}), "takes a number"),
+        (lambda: DeepSpeedStrategy(config=STAGE | {"fp16": {"enabled": "false"}}), "true or false, without quotes"),
+        (
+            lambda: DeepSpeedStrategy(config={"zero_optimization": {"stage": 3, "reduce_bucket_size": "5e8"}}),
+            "a number",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(make, message):

@@ -37,6 +37,7 @@ _LOSSY_OR_ELSEWHERE = (
     *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients", "zenflow", "reflow"),
     *("cpu_offload", "cpu_offload_param"),
 )
+_GROUP_SIZES = ("mics_shard_size", "zero_hpz_partition_size")
 _PRECISIONS = {"fp16": ("16-mixed", "16-true"), "bf16": ("bf16-mixed", "bf16-true", "fp8")}
 _BUFFERS = {
     "reduce_bucket_size": 200_000_000,
@@ -78,16 +79,29 @@ class Config:
             is_off = not value or (isinstance(value, dict) and value.get("enabled") is False)
             if key not in (*_FOLLOWED_BY_TORCHERE, *_PASSED_ON) and not is_off:
                 self._refuse(key, value, f"which torchere does not support. {_INSTEAD.get(key, 'Leave it out.')}")
-            if key.startswith(("train_", "gradient_")) and (type(value) not in (int, float) or value < 0):
-                self._refuse(key, value, 'but it takes a number from 0 up, or "auto".')
+            if key.startswith(("train_", "gradient_")):
+                self._check_number(key, value)
+        for name in ("fp16", "bf16", "bfloat16"):
+            if self._section(name).get("enabled") not in (True, False, None):
+                self._refuse(name, self.values[name], 'but "enabled" takes true or false, without quotes, or "auto".')
+        self._check_zero_keys()
+
+    def _check_number(self, key: str, value: Any) -> None:
+        if type(value) not in (int, float) or (value < 0 and key != "mics_shard_size"):  # There, -1 means none.
+            self._refuse(key, value, 'but it takes a number from 0 up, without quotes, or "auto".')
+
+    def _check_zero_keys(self) -> None:
+        """DeepSpeed itself checks those that torchere only passes on."""
         zero = self._section("zero_optimization")
         if zero.get("stage") not in (1, 2, 3):
             self._refuse(
                 "zero_optimization", zero, 'but its "stage" must be 1, 2 or 3. For stage 0, use strategy="ddp".'
             )
         for key, value in zero.items():
+            if key in (*_BUFFERS, *_GROUP_SIZES):
+                self._check_number(key, value)
             is_partial = isinstance(value, dict) and (value.get("device") == "nvme" or value.get("ratio", 1) != 1)
-            is_hierarchical = key in ("mics_shard_size", "zero_hpz_partition_size") and value > 1
+            is_hierarchical = key in _GROUP_SIZES and value > 1
             if is_partial or is_hierarchical or (value and key in _LOSSY_OR_ELSEWHERE):
                 instead = 'Use strategy="hsdp".' if is_hierarchical else 'It can offload whole, with "device": "cpu".'
                 self._refuse(key, value, f"which torchere does not support. {instead}")

@@ -36,6 +36,11 @@ from torchere.strategies.parameter_checks import different_parameters_error, onl
 from torchere.unsupported import PIPELINES, refuse
 
 _CONFIG_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
+_SHARED_OUT = (
+    "the optimizer's state",
+    "the gradients and the optimizer's state",
+    "the parameters, the gradients and the optimizer's state",
+)
 
 
 class DeepSpeedStrategy(DistributedStrategy):
@@ -87,8 +92,8 @@ class DeepSpeedStrategy(DistributedStrategy):
 
     @classmethod
     def register_strategies(cls, registry: Registry) -> None:
-        registry.register("deepspeed", cls, "deepspeed_stage_2")
-        for stage, shared in enumerate(("the optimizer's state", "that and the gradients", "the parameters too"), 1):
+        registry.register("deepspeed", cls, "the same as deepspeed_stage_2")
+        for stage, shared in enumerate(_SHARED_OUT, 1):
             name, offload = f"deepspeed_stage_{stage}", {"offload_parameters": True} if stage == 3 else {}
             registry.register(name, cls, f"DeepSpeed shares out {shared}", stage=stage)
             summary = f"{name}, with the shares kept on the host"
