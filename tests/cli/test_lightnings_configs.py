@@ -95,7 +95,13 @@ REQUIRED = {
     },
     "loggers": {"CSVLogger": {"save_dir": "."}, "MLFlowLogger": {}, "WandbLogger": {"offline": True, "group": "1"}},
     "profilers": {"AdvancedProfiler": {}, "PyTorchProfiler": {}, "SimpleProfiler": {}},
-    "strategies": {"DDPStrategy": {"find_unused_parameters": True}, "FSDPStrategy": {}, "SingleDeviceStrategy": {}},
+    "strategies": {
+        "DDPStrategy": {"find_unused_parameters": True},
+        "DeepSpeedStrategy": {"config": {"zero_optimization": {"stage": 3}}},
+        "FSDPStrategy": {},
+        "ModelParallelStrategy": {"data_parallel_size": 2},
+        "SingleDeviceStrategy": {},
+    },
 }
 
 
@@ -128,3 +134,10 @@ def test_a_later_config_may_put_a_default_back():
     flags = ["--trainer.strategy=DDPStrategy", "--trainer.strategy.static_graph=true"]
     assert command(*flags).trainer.strategy.ddp_kwargs["static_graph"]
     assert "static_graph" not in command(*flags, "--trainer.strategy.static_graph=false").trainer.strategy.ddp_kwargs
+
+
+def test_deepspeeds_keywords_reach_its_config():
+    parser = LightningArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(built_in_classes()["DeepSpeedStrategy"], "it", fail_untyped=False)
+    given = parser.parse_args(["--it=DeepSpeedStrategy", "--it.stage=3", "--it.allgather_bucket_size=1000"])
+    assert parser.instantiate(given).it.config["zero_optimization"] == {"stage": 3, "allgather_bucket_size": 1000}

@@ -147,6 +147,7 @@ class LightningArgumentParser(ArgumentParser):
         self, class_type: type, nested_key: str | None = None, *args: Any, **kwargs: Any
     ) -> list[str]:
         skip, prefix = set(kwargs.pop("skip", None) or ()), f"{nested_key}." if nested_key else ""
+        skip |= signatures.refused_by(class_type)
         retyped = {each.name: each for each in signatures.retyped_parameters(class_type) if each.name not in skip}
         added: list[str] = super().add_class_arguments(
             class_type, nested_key, *args, skip=skip | set(retyped), **kwargs

@@ -1,6 +1,7 @@
 """Where a config needs other arguments of a built-in class than jsonargparse reads from its signature."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
@@ -14,6 +15,7 @@ from torchere.cli.class_paths import built_in_classes
 from torchere.cli.requirement import ArgumentParser
 from torchere.plugins import CheckpointIO, PrecisionPlugin
 from torchere.plugins.environments import ClusterEnvironment
+from torchere.strategies.deepspeed.arguments import CHECKPOINTING_OPTIONS
 from torchere.trainer import Trainer
 
 _Plugin = PrecisionPlugin | ClusterEnvironment | CheckpointIO
@@ -34,7 +36,11 @@ _TYPES: dict[str, dict[str, Any]] = {
     "ModelPruning": {"pruning_fn": _PruningMethod | Callable[..., Any]},  # A callable would not be saved as its name.
     "PyTorchProfiler": {"sort_by_key": str | None},
     "FSDPStrategy": {"cpu_offload": bool | None},
+    "DeepSpeedStrategy": {"config": dict[str, Any] | str | None, "stage": int | None},
 }
+
+_REFUSED = {"ModelParallelStrategy": ("shard_group_size", "state_dict_type")}
+"""Arguments of a base class that a class does not pass on. jsonargparse would give it their defaults."""
 
 
 class Extra(NamedTuple):
@@ -79,6 +85,18 @@ _EXTRAS: dict[str, dict[str, Extra]] = {
     "FSDPStrategy": _extras(
         "cpu_offload mixed_precision activation_checkpointing device_mesh", sharding_strategy="FULL_SHARD"
     ),
+    "DeepSpeedStrategy": {
+        **_extras("remote_device", zero_optimization=True, stage=2, pin_memory=False, load_full_weights=False),
+        **_extras(offload_params_device="cpu", offload_optimizer_device="cpu", nvme_path="/local_nvme"),
+        **_extras(params_buffer_count=5, params_buffer_size=10**8, max_in_cpu=10**9, optimizer_buffer_count=4),
+        **_extras(block_size=2**20, queue_depth=8, single_submit=False, overlap_events=True, thread_count=1),
+        **_extras(contiguous_gradients=True, overlap_comm=True, allgather_partitions=True, reduce_scatter=True),
+        **_extras(allgather_bucket_size=2 * 10**8, reduce_bucket_size=2 * 10**8, sub_group_size=10**12),
+        **_extras(loss_scale=0.0, initial_scale_power=16, loss_scale_window=1000, hysteresis=2, min_loss_scale=1),
+        **dict.fromkeys(CHECKPOINTING_OPTIONS, Extra(False, bool)),
+        **_extras(zero_allow_untested_optimizer=True, logging_level=logging.WARNING),
+        "logging_batch_size_per_gpu": Extra("auto", int | str),
+    },
     "XLAStrategy": _extras(debug=False, sync_module_states=True),
 }
 
@@ -123,3 +141,7 @@ def function_with(parameters: list[inspect.Parameter]) -> Callable[..., None]:
 
 def extras_of(cls: type) -> dict[str, Extra]:
     return {argument: extra for name in _built_in_bases(cls) for argument, extra in _EXTRAS.get(name, {}).items()}
+
+
+def refused_by(cls: type) -> set[str]:
+    return {argument for name in _built_in_bases(cls) for argument in _REFUSED.get(name, ())}
