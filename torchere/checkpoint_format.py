@@ -56,7 +56,13 @@ def load_module_weights(module: nn.Module, checkpoint: dict[str, Any], load: Loa
     load_weights(module, complete, load, path)
 
 
-def load_weights(module: nn.Module, state: Mapping[str, Any], load: Load, path: Any) -> None:
+def load_weights(
+    module: nn.Module,
+    state: Mapping[str, Any],
+    load: Load,
+    path: Any,
+    leniency: str = "set strict_loading = False on the module",
+) -> None:
     """Have ``load`` put a checkpoint's weights into the module. If they do not fit, it keeps those that it had."""
     own_names = {uncompiled_name(name): name for name in module.state_dict()}
     try:
@@ -65,7 +71,7 @@ def load_weights(module: nn.Module, state: Mapping[str, Any], load: Load, path: 
         details = textwrap.shorten(str(error).partition("\n")[2] or str(error), 600)
         raise CheckpointError(
             f"The weights in {path} do not fit this {type(module).__name__}. {details} Check the path and the "
-            "model's arguments. To load only the keys that both have, set strict_loading = False on the module."
+            f"model's arguments. To load only the keys that both have, {leniency}."
         ) from None
 
 

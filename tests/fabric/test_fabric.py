@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchere as pl
+from torchere.alias import names
 from torchere.loggers import CSVLogger
 
 from jobs import PYTHON, run
@@ -132,6 +133,22 @@ def test_a_lightning_module_logs_callbacks_are_called_and_a_copy_is_plain():
     assert model.reason == "done" and model.fabric is fabric and type(copy.deepcopy(model)) is Model
     with open(Path(fabric.logger.log_dir, "metrics.csv")) as table:
         assert [float(row["samples"]) for row in csv.DictReader(table)] == [4, 4, 4, 4, 4, 3]
+
+
+def test_the_alias_has_fabrics_throughput_monitor_and_advice_on_workers(monkeypatch):
+    offered = names.offered_by("lightning.fabric.utilities")
+    monitor = offered["ThroughputMonitor"].find()(fabric := on_cpu(loggers=CSVLogger(".")), window_size=2)
+    for second in (1, 2):
+        monitor.update(time=second, batches=second, samples=8 * second)
+        monitor.compute_and_log()
+    fabric.logger.save()
+    with open(Path(fabric.logger.log_dir, "metrics.csv")) as table:
+        assert [(row["step"], row["device/samples_per_sec"]) for row in csv.DictReader(table)] == [
+            ("0", ""),
+            ("1", "8.0"),
+        ]
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    assert [offered["suggested_max_num_workers"].find()(ranks) for ranks in (1, 4, 32)] == [15, 3, 1]
 
 
 def test_a_subclass_with_a_run_method():

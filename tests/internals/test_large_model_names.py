@@ -61,10 +61,13 @@ def test_fsdps_loading_hooks_are_known(world):
 @on_ranks(2, each=("deepspeed_stage_2", "deepspeed_stage_2_offload", "deepspeed_stage_3"))
 def test_deepspeeds_shares_are_found_and_its_marks_removed(world, strategy):
     """``_hp_mapping``, ``_get_fp32_grad_state_partition``, ``_wait_for_offload_copies``, ``_coalesce_grad_reduction``
-    and ``_external_params``; ``_dp_group``, ``_index_in_param_group`` and ``_zero_optimizer``."""
+    and ``_external_params``; ``_dp_group``, ``_index_in_param_group``, ``_zero_optimizer`` and
+    ``_backward_prologue``."""
 
     class Model(Net):
         def on_before_optimizer_step(self, optimizer):
+            with deepspeed.one_backward_pass(engine := self.trainer.strategy.model, torch.ones(())):
+                assert engine._backward_prologue.__wrapped__.__self__ is engine
             zero, weights = self.trainer.strategy.model.optimizer, whole_weights(self.net)
             for name, parameter in self.net.named_parameters():
                 if share := deepspeed.master_share(zero, parameter):

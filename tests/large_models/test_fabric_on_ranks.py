@@ -39,8 +39,8 @@ class Plain:
     def setup_dataloaders(self, batches):
         return batches
 
-    def backward(self, loss):
-        loss.backward()
+    def backward(self, loss, **options):
+        loss.backward(**options)
 
     def no_backward_sync(self, module, enabled):
         return torch.enable_grad()
@@ -131,15 +131,17 @@ def test_streams_and_weights_of_the_loops_own(world):
     assert_weights(model, expected)
 
 
-@on_ranks(3, each=("ddp", "fsdp", "ddp_zero1"))
+@on_ranks(3, each=("ddp", "fsdp", "ddp_zero1", "deepspeed_stage_2", "deepspeed_stage_3"))
 def test_two_modules(world, strategy):
+    """One runs twice before a backward pass, and the other's loss leaves gradients in it, which it must drop."""
+
     def trained(fabric, size):
         both = Adversaries()
         maker, for_maker = fabric.setup(both.maker, adam(both.maker.parameters()))
         judge, for_judge = fabric.setup(both.judge, adam(both.judge.parameters()))
         for inputs, targets in fabric.setup_dataloaders(loader(size, 19)):
             made = maker(inputs)
-            for_judge.zero_grad()
+            judge.zero_grad()
             fabric.backward((judge(made.detach()).sigmoid() - judge(targets).sigmoid()).mean())
             for_judge.step(), for_maker.zero_grad()
             fabric.backward(-judge(made).sigmoid().mean())
@@ -147,6 +149,71 @@ def test_two_modules(world, strategy):
         return both
 
     assert_weights(trained(on_all(strategy), 2), trained(Plain(), 2 * world))
+
+
+@on_ranks(3, each=("ddp", "fsdp", "deepspeed_stage_2", "deepspeed_stage_3"))
+def test_a_frozen_module_beside_a_trained_one(world, strategy):
+    """It gives the targets, and then passes gradients on. Three backward passes follow two forward passes."""
+
+    def trained(fabric, size):
+        both = Adversaries()
+        maker, optimizer = fabric.setup(both.maker, adam(both.maker.parameters()))
+        judge = both.judge.requires_grad_(False)
+        judge = judge if isinstance(fabric, Plain) else fabric.setup_module(judge)
+        for inputs, targets in fabric.setup_dataloaders(loader(size, 17)):
+            losses = mse_loss(judge(maker(inputs)), judge(targets)), maker(inputs).square().mean()
+            fabric.backward(losses[0]), fabric.backward(losses[1], retain_graph=True), fabric.backward(losses[1] * 2)
+            optimizer.step(), maker.zero_grad()
+        return both
+
+    assert_weights(trained(on_all(strategy), 2), trained(Plain(), 2 * world))
+
+
+@on_ranks(3, each=("fsdp", "deepspeed_stage_3"))
+def test_weights_are_loaded_and_grouped_by_shape_after_sharding(world, strategy):
+    def adamw(parameters):
+        matrices = [parameter for parameter in parameters if parameter.dim() == 2]
+        others = {"params": [parameter for parameter in parameters if parameter.dim() < 2], "weight_decay": 0}
+        return torch.optim.AdamW([{"params": matrices}, others], 0.01, weight_decay=2)
+
+    fabric, expected = on_all(strategy), seeded(lambda: nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2)))
+    model = fabric.setup_module(nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2)))
+    outcome = model.load_state_dict(state := expected.state_dict() | {"other": torch.ones(1)}, strict=False)
+    assert (outcome.missing_keys, outcome.unexpected_keys) == ([], ["other"]) and type(state["0.bias"]) is torch.Tensor
+    optimizer = fabric.setup_optimizers(adamw([*model.parameters()]))
+    for runner, net, own in ((Plain(), expected, adamw([*expected.parameters()])), (fabric, model, optimizer)):
+        runner.backward(net(torch.ones(1, 4)).square().sum())
+        own.step()
+    assert_weights(model, expected)
+
+
+@on_ranks(3)
+def test_a_change_that_stage_3_would_lose_is_refused(world):
+    model = (fabric := on_all("deepspeed_stage_3")).setup_module(nn.Linear(4, 2))
+    nn.init.ones_(model.weight)
+    with pytest.raises(pl.ConfigurationError, match="weight was changed in place"):
+        fabric.setup_optimizers(adam(model.parameters()))
+
+
+@on_ranks(3, each=("ddp_sharded", "deepspeed_stage_1", "deepspeed_stage_3"))
+def test_torchs_clipping_of_hidden_gradients_gets_a_warning(world, strategy):
+    fabric, model = on_all(strategy), network()
+    model, optimizer = fabric.setup(model, adam(model.parameters()))
+    fabric.backward(model(torch.ones(1, 4)).sum())
+    with pytest.warns(match="fabric.clip_gradients") if fabric.is_global_zero else torch.enable_grad():
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+    optimizer.step()
+    assert [*model.parameters()]  # A warning here would be an error.
+    with pytest.raises(pl.ConfigurationError, match="Call the closure first"):
+        optimizer.step(lambda: None)
+
+
+@on_ranks(3)
+def test_a_loss_of_shards_is_explained(world):
+    fabric, model = on_all("fsdp"), network()
+    model, _ = fabric.setup(model, adam(model.parameters()))
+    with pytest.raises(RuntimeError, match="use the optimizer's weight_decay"):
+        fabric.backward(model(torch.ones(1, 4)).sum() + sum(p.square().sum() for p in model.parameters()))
 
 
 @on_ranks(3)

@@ -1,9 +1,11 @@
 """The functions of Lightning's ``utilities.data``."""
 
+import os
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from torchere import argument_checks as check
 from torchere.batches.nesting import tensors_in
 from torchere.data.loaders import length_of
 from torchere.errors import ConfigurationError, warn
@@ -20,6 +22,13 @@ def has_len(dataloader: object) -> bool:
 
 def has_iterable_dataset(dataloader: object) -> bool:
     return isinstance(getattr(dataloader, "dataset", None), IterableDataset)
+
+
+def suggested_max_num_workers(local_world_size: int) -> int:
+    """Each rank's part of the node's cores, less one for the rank itself."""
+    ranks = check.whole_number(None, "local_world_size", local_world_size, least=1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // ranks - 1)
 
 
 def has_len_all_ranks(

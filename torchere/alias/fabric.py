@@ -1,9 +1,12 @@
-"""Classes whose first arguments are others in Lightning's Fabric than beside its Trainer."""
+"""Classes that take other arguments in Lightning's Fabric than beside its Trainer."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torchere import loggers, strategies
+from torchere.callbacks.peak_flops import get_available_flops
+from torchere.callbacks.throughput_window import Throughput
+from torchere.fabric import Fabric
 from torchere.plugins.io.base import Location
 
 
@@ -28,3 +31,18 @@ class ModelParallelStrategy(strategies.ModelParallelStrategy):
     def __init__(self, parallelize_fn: Callable[[Any, Any], Any], *args: Any, **kwargs: Any) -> None:
         kwargs["parallelize_fn"] = parallelize_fn
         super().__init__(*args, **kwargs)
+
+
+class ThroughputMonitor(Throughput):
+    """Knows the device's peak and the number of ranks from the Fabric, and logs through it."""
+
+    def __init__(self, fabric: Fabric, **options: Any) -> None:
+        peak = get_available_flops(fabric.device, fabric.strategy.compute_dtype)
+        super().__init__(peak, fabric.strategy.data_parallel_size, **options)
+        self._fabric, self.step = fabric, -1
+
+    def compute_and_log(self, step: int | None = None) -> dict[str, float]:
+        """Without ``step``, at the one after the last."""
+        self.step = self.step + 1 if step is None else step
+        self._fabric.log_dict(rates := self.compute(), self.step)
+        return rates

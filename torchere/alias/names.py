@@ -158,7 +158,10 @@ _PYTORCH: Table = _IN_BOTH | {
         "alias.functions": "disable_possible_user_warnings",
     },
     "utilities.combined_loader": {"alias.combined_loader": "CombinedLoader"},
-    "utilities.data": {"alias.data_functions": "extract_batch_size has_iterable_dataset has_len_all_ranks sized_len"},
+    "utilities.data": {
+        "alias.data_functions": """extract_batch_size has_iterable_dataset has_len_all_ranks sized_len
+        suggested_max_num_workers"""
+    },
     "utilities.deepspeed": {_MISSING: "convert_zero_checkpoint_to_fp32_state_dict"},
     "utilities.enums": {"alias.enums": "GradClipAlgorithmType LightningEnum"},
     "utilities.exceptions": {
@@ -205,9 +208,15 @@ _FABRIC: Table = _IN_BOTH | {
     "plugins.io.checkpoint_io": {"plugins": "CheckpointIO"},
     "plugins.io.torch_io": {"alias.base_classes": "TorchCheckpointIO"},
     "utilities.apply_func": {"utilities": "move_data_to_device"},
-    "utilities.data": {"utilities": "AttributeDict", "alias.data_functions": "has_iterable_dataset has_len sized_len"},
+    "utilities.data": {
+        "utilities": "AttributeDict",
+        "alias.data_functions": "has_iterable_dataset has_len sized_len suggested_max_num_workers",
+    },
     "utilities.spike": {"callbacks.spike": "TrainingSpikeException"},
-    "utilities.throughput": {"utilities.throughput": "Throughput get_available_flops measure_flops"},
+    "utilities.throughput": {
+        "utilities.throughput": "Throughput get_available_flops measure_flops",
+        "alias.fabric": "ThroughputMonitor",
+    },
     "utilities.cloud_io": {"alias.functions": "get_filesystem _load=load_file"},
     "utilities.logger": {
         "loggers.values": "_convert_params=as_dict",

@@ -3,6 +3,7 @@
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -109,7 +110,10 @@ class Checkpoints:
         training = self._owner(target)[1]
         if isinstance(target, nn.Module):
             load = training.strategy.load_module_state if training else target.load_state_dict
-            load_weights(target, mapped.borrow(checkpoint, key), partial(load, strict=strict), path)
+            with training.loading_weights() if training else nullcontext():
+                load_weights(
+                    target, mapped.borrow(checkpoint, key), partial(load, strict=strict), path, "pass strict=False"
+                )
         elif training:
             strategy = training.strategy
             strategy.load_optimizer_state(target, mapped.entry_for(strategy.load_optimizer_state, checkpoint, key))

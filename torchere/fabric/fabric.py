@@ -64,6 +64,8 @@ class Fabric(FabricProcess):
         wrapped = self._set_up_module(module, move_to_device)
         managed = self._set_up_optimizers(wrapped._training, optimizers) if optimizers else []
         wrapped._training.forget_unsharded_parameters()
+        if not optimizers:
+            wrapped._training.show_shapes()
         self.call("on_after_setup", fabric=self, module=wrapped)
         return (wrapped, *managed, *([] if scheduler is None else [scheduler])) if optimizers else wrapped
 

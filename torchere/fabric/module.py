@@ -1,5 +1,6 @@
 """A user's module as a hand-written loop calls it."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -45,22 +46,38 @@ class FabricModule(nn.Module):
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         training = self._training
-        training.has_run |= torch.is_grad_enabled()
+        training.stop_showing_shapes()
         output = training.accelerator.run_step(self._steps[name], (training.precision.convert_input((args, kwargs)),))
         # The loss is computed outside the precision's context, against targets that nothing has converted.
         return output if training.precision.dtype is torch.float32 else map_tensors(output, _in_default_dtype)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._training.stop_showing_shapes()
         state = self.module.state_dict(*args, **kwargs)
         return state if args or "destination" in kwargs else with_plain_keys(state)
 
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         own = {uncompiled_name(name): name for name in self.module.state_dict()}
         is_plain = all(name == plain for plain, name in own.items())
         named = state_dict if is_plain else {own.get(name, name): value for name, value in state_dict.items()}
-        return self.module.load_state_dict(named, *args, **kwargs)
+        if not self._training.strategy.shards_parameters:
+            return self.module.load_state_dict(named, strict, assign)
+        outcomes: list[Any] = []
+        noting = self.module.register_load_state_dict_post_hook(lambda _, keys: outcomes.append(keys))
+        with noting, self._training.loading_weights():
+            self._training.strategy.load_module_state(
+                copy.copy(named), strict
+            )  # Which puts shares in the place of entries.
+        return outcomes[-1]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        training = self._training
+        for optimizer in training.optimizers if training.strategy.hides_gradients else ():
+            training.zero_grad(optimizer)
+        self.module.zero_grad(set_to_none)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        self._training.warn_of_hidden_gradients()
         return self.module.named_parameters(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

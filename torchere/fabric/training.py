@@ -1,6 +1,7 @@
 """One module that a Fabric has set up, with its optimizers and a training type of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 from torchere.accelerators import Accelerator
 from torchere.distributed import collective_log
 from torchere.distributed.autograd_graph import leaves_of
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, warn
 from torchere.optimization import Update
 from torchere.optimization.closures import check_closure
 from torchere.plugins import PrecisionPlugin
@@ -28,9 +29,26 @@ class Training:
         self.optimizers: list[Optimizer] = []
         self.averages = True
         """False within ``no_backward_sync``."""
-        self.has_run = False
-        """Whether it has made a graph since the last backward pass."""
-        self._is_wrapped = self._awaits_averaging = self._has_had_backward = False
+        self._is_wrapped = self._awaits_averaging = self._has_had_backward = self._is_before_step = False
+        self._shapes: ExitStack | None = None
+
+    def show_shapes(self) -> None:
+        """Until the module is first used, a program may group its parameters by shape, even if they are empty."""
+        self._shapes = ExitStack()
+        self._shapes.enter_context(self.strategy.building_optimizers())
+
+    def stop_showing_shapes(self) -> None:
+        if self._shapes:
+            self._shapes.close()
+            self._shapes = None
+
+    @contextmanager
+    def loading_weights(self) -> Iterator[None]:
+        were_shown = self._shapes is not None
+        self.stop_showing_shapes()
+        yield
+        if were_shown:
+            self.show_shapes()
 
     def forget_unsharded_parameters(self) -> None:
         """Sharding has replaced them, and until now an optimizer could still name them."""
@@ -42,6 +60,7 @@ class Training:
 
     def add_optimizers(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
         """Returns those to use in their place."""
+        self.stop_showing_shapes()
         present = dict(self.module.named_parameters())
         replacements = {
             old: present[name] for old, name in self._names_before.items() if present.get(name, old) is not old
@@ -68,13 +87,23 @@ class Training:
             self.add_optimizers([])
         # The others cannot average twice in one update, so they wait for the step to say which pass was the last.
         is_last = self.averages and self.strategy.supports_manual_optimization
-        self._awaits_averaging, self._has_had_backward, self.has_run = not is_last, True, False
+        self._awaits_averaging, self._has_had_backward = not is_last, True
+        self._is_before_step = self.averages
         if is_last:
             self.strategy.synchronize(loss, inner, ())
         else:
             self.strategy.accumulate(loss, inner)
 
+    def warn_of_hidden_gradients(self) -> None:
+        """For a loop that lists the parameters between ``backward`` and the step, as torch's clipping does."""
+        if self._is_before_step and self.strategy.hides_gradients and self.strategy.is_global_zero:
+            warn(
+                f"Under strategy={self.strategy.strategy_name!r} a parameter's grad is not the gradient of the whole "
+                "batch, so torch's functions would clip it wrongly. To clip or measure it, call fabric.clip_gradients."
+            )
+
     def finish_gradients(self) -> None:
+        self._is_before_step = False
         if self._awaits_averaging:
             self._awaits_averaging = False
             self.accelerator.backward(None, Tensor.backward, ())
@@ -89,6 +118,7 @@ class Training:
             )
 
     def zero_grad(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        self._is_before_step = False
         self._awaits_averaging &= len(self.optimizers) > 1
         if args or kwargs:
             self.strategy.zero_grad(optimizer, *args, **kwargs)
@@ -128,11 +158,7 @@ def backward(trainings: list[Training], precision: PrecisionPlugin, loss: Tensor
     run: Backward = partial(precision.backward, differentiate=differentiate)
     if len(trainings) > 1:
         leaves = set(leaves_of(loss))
-        # The graph of a sharded module holds gathered weights, which are not among its parameters.
-        reached = [
-            each.has_run if each.strategy.shards_parameters else not leaves.isdisjoint(each.module.parameters())
-            for each in trainings
-        ]
+        reached = [not leaves.isdisjoint(each.strategy.parameters_in_graphs()) for each in trainings]
         collective_log.note(f"a backward pass through the modules {reached}")
         trainings = [each for each, is_reached in zip(trainings, reached, strict=True) if is_reached]
     for training in trainings:

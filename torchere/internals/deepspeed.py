@@ -4,7 +4,8 @@ Its public accessors gather whole tensors under stages 1 and 2, and return copie
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -64,6 +65,23 @@ def keeping_gradients_local(engine: Any) -> Iterator[None]:
         yield
     finally:
         engine.inside_no_sync_ctxt = engine.optimizer._coalesce_grad_reduction = False
+
+
+@contextmanager
+def one_backward_pass(engine: Any, loss: Tensor) -> Iterator[None]:
+    """The engine expects exactly one for each forward pass. A loop may pair them in any other way."""
+    engine.optimizer.clear_backward_seen_flag()
+    begin = vars(engine)["_backward_prologue"] = cache(engine._backward_prologue)
+    try:
+        with loss.register_hook(lambda _: begin()) if loss.requires_grad else nullcontext():
+            yield
+    finally:
+        del vars(engine)["_backward_prologue"]
+
+
+def let_gradients_pass(engine: Any) -> None:
+    """An engine without an optimizer refuses a backward pass, which may be only on its way to another module."""
+    vars(engine)["_backward_prologue"] = lambda: None
 
 
 def release_gathered_parameters(engine: Any) -> None:

@@ -32,6 +32,11 @@ def check_closure(accelerator: Accelerator, optimizer: Any) -> None:
             f"{name} evaluates a closure inside its step, which the loss scaling of precision={precision.precision!r} "
             'cannot follow. Use precision="bf16-mixed" or "32-true".'
         )
+    if not strategy.supports_closures and not needs_closure(optimizer):
+        raise ConfigurationError(
+            f"strategy={strategy.strategy_name!r} cannot run a closure within {name}.step. Call the closure first, and "
+            'then step without it, or use strategy="ddp".'
+        )
     if not strategy.supports_closures:
         raise ConfigurationError(
             f"{name} works on all parameters at once, but strategy={strategy.strategy_name!r} shares them "

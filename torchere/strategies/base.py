@@ -96,6 +96,8 @@ class TrainingTypePlugin(ABC):
     """Whether steps run on the user's own module and optimizers, and not on copies or shards of them."""
     shards_parameters: bool = False
     """Whether a rank holds only a share of the weights, so that the model must never be whole on its device."""
+    hides_gradients: ClassVar[bool] = False
+    """Whether ``grad`` may be None, or only this rank's, when the parameter does have an averaged gradient."""
     exclude_frozen_parameters: bool = False
     """As the module's attribute of this name, which Lightning has as an argument of one strategy."""
     runs_lazy_devices: ClassVar[bool] = False
@@ -274,6 +276,10 @@ class TrainingTypePlugin(ABC):
 
     def zero_grad(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         optimizer.zero_grad(*args, **kwargs)
+
+    def parameters_in_graphs(self) -> Iterable[Tensor]:
+        """The tensors that stand for the module's parameters among the leaves of a loss."""
+        return self.module.parameters()
 
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
         """Add to this rank's gradients. More will follow before the update. ``loss`` is None if it has nothing."""

@@ -32,6 +32,7 @@ class DDPShardedStrategy(OptimizerShardingStrategy):
 
     strategy_name = "ddp_sharded"
     supports_manual_optimization = False  # A second backward pass would average the first one's gradients again.
+    hides_gradients = True
     _shares_gradients = True
 
     def assign_devices(self, devices: list[torch.device], num_nodes: int | None) -> None:

@@ -37,7 +37,7 @@ def load_weights(module: nn.Module, path: Location, strict: bool = True, prefix:
     if is_pretrained_model(module):
         state = _named_as_in(module, state)
     load = partial(module.load_state_dict, strict=strict)
-    checkpoint_format.load_weights(module, with_tied_names(module, state), load, os.fspath(path))
+    checkpoint_format.load_weights(module, with_tied_names(module, state), load, os.fspath(path), "pass strict=False")
 
 
 def _named_as_in(model: Any, state: dict[str, Any]) -> dict[str, Any]:

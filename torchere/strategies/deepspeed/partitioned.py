@@ -13,7 +13,7 @@ from torchere.distributed import collective_log, collectives, process_group
 from torchere.errors import ConfigurationError
 from torchere.hugging_face import is_instance
 from torchere.hugging_face.generation import generate_in_step
-from torchere.internals.deepspeed import forget_engine, release_gathered_parameters
+from torchere.internals.deepspeed import forget_engine, let_gradients_pass, release_gathered_parameters
 from torchere.internals.layers import without_weak_references
 from torchere.internals.modules import convert_tensors, is_convolution, parameter_slots
 from torchere.internals.tensors import change_count
@@ -64,10 +64,13 @@ class PartitionedModule:
         from deepspeed.runtime.zero import register_external_parameter
 
         if self.engine is not None:
+            self.refuse_lost_changes()
             release_gathered_parameters(self.engine)
             self.engine.destroy()
             forget_engine(self._module)
         self.engine = start_engine(runner := StepRunner(self._module), signal, config, self._device)
+        if signal is None:
+            let_gradients_pass(self.engine)
         for parameter in self._module.parameters(recurse=False):  # A step may use these before and after forward.
             register_external_parameter(runner, parameter)
         self.release()
@@ -103,15 +106,15 @@ class PartitionedModule:
     def showing_shapes(self) -> Iterator[None]:
         """Parameters have their true shapes, and no memory. Programs choose weight decay by ``ndim``, for one."""
         empty = {parameter: parameter.data for parameter in self._module.parameters()}
-        for parameter, data in empty.items():
-            parameter.data = data.new_full((), torch.nan if data.is_floating_point() else 0).expand(
-                whole_shape(parameter)
-            )
+        shown = {p: data.new_full((), torch.nan if data.is_floating_point() else 0) for p, data in empty.items()}
+        for parameter, value in shown.items():
+            parameter.data = value.expand(whole_shape(parameter))
         try:
             yield
         finally:
             for parameter, data in empty.items():
-                parameter.data = data
+                if parameter.data_ptr() == shown[parameter].data_ptr():  # Else it has been gathered meanwhile.
+                    parameter.data = data
 
     def run(self, step: Callable[[], Any]) -> Any:
         """The engine puts its hooks on the tensors that its model returns, and knows few containers."""

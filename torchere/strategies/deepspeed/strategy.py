@@ -55,6 +55,7 @@ class DeepSpeedStrategy(DistributedStrategy):
 
     strategy_name = "deepspeed"
     runs_originals = False
+    hides_gradients = True
     supports_manual_optimization = False
     supports_closures = False
     can_hand_over = False

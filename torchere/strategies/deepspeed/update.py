@@ -11,7 +11,13 @@ from torchere.batches.nesting import is_partitioned
 from torchere.errors import ConfigurationError, warn
 from torchere.internals import tensors
 from torchere.internals.autograd import gradient_order
-from torchere.internals.deepspeed import forget_parameters, gradient_shares, keeping_gradients_local, master_share
+from torchere.internals.deepspeed import (
+    forget_parameters,
+    gradient_shares,
+    keeping_gradients_local,
+    master_share,
+    one_backward_pass,
+)
 from torchere.strategies.base import Backward, TrainingTypePlugin
 from torchere.strategies.deepspeed.engine import StepSignal
 from torchere.strategies.deepspeed.fragments import Fragment, FragmentedOptimizer
@@ -77,8 +83,11 @@ class ZeroUpdate:
         if loss is None:
             return
         loss = loss if self._owed_factor == 1 else loss / self._owed_factor
-        try:  # Under stage 3 the whole step has passed through the engine.
-            backward(self._engine.scale(loss if self._is_partitioned else self._engine(lambda: loss)))
+        # Under stage 3 the forward passes have gone through the engine.
+        scaled = self._engine.scale(loss if self._is_partitioned else self._engine(lambda: loss))
+        try:
+            with one_backward_pass(self._engine, scaled):
+                backward(scaled)
         except RuntimeError as error:
             if self._is_partitioned and "got [0] but expected shape" in str(error):
                 raise ConfigurationError(

@@ -1,5 +1,7 @@
 """Checking that the parameters which steps and optimizers use are those that FSDP has sharded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import is_
 from typing import Any
 from weakref import WeakSet
@@ -9,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchere.batches.nesting import is_sharded, local_part
 from torchere.distributed.autograd_graph import leaves_of
-from torchere.errors import ConfigurationError
+from torchere.errors import ConfigurationError, add_note
 from torchere.internals.fsdp import shards_by_gathered
 from torchere.internals.modules import parameters_in
 from torchere.strategies.parameter_checks import outside_of
@@ -88,10 +90,11 @@ class LiveParameters:
         """The shapes of the parameters that the loss depends on, in the graph's order, and their sorted names."""
         leaves = [] if loss is None else [leaf for leaf in leaves_of(loss) if type(leaf) is nn.Parameter]
         if not all(map(self._names.__contains__, leaves)):
-            self._names = dict.fromkeys(leaves) | self._present_names()
+            self._names = dict.fromkeys(leaves) | self.present_names()
         return [leaf.shape for leaf in leaves], sorted(filter(None, map(self._names.get, leaves)))
 
-    def _present_names(self) -> dict[Tensor, str | None]:
+    def present_names(self) -> dict[Tensor, str | None]:
+        """Of the gathered parameters."""
         names: dict[Tensor, str | None] = {parameter: name for name, parameter in self._module.named_parameters()}
         return {whole: names.get(whole) or names.get(shard) for whole, shard in self._shards_by_gathered().items()}
 
@@ -111,3 +114,17 @@ def refuse_unsharded(module: nn.Module, optimizer: Optimizer, strategy_name: str
             f"{strategy_name!r} has replaced those by shards. Build it in configure_optimizers, from self.parameters() "
             'as they are then, or use strategy="ddp_zero1".'
         )
+
+
+@contextmanager
+def explaining_shards_in_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" in str(error):
+            add_note(
+                error,
+                "The loss may use a sharded parameter outside its layer's forward pass, as a sum over "
+                "module.parameters() does. Compute that term within the layer, or use the optimizer's weight_decay.",
+            )
+        raise

@@ -1,7 +1,7 @@
 """Sharded parameters, on torch's FSDP2."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
@@ -28,7 +28,7 @@ from torchere.plugins.io.tied_weights import converted_state
 from torchere.registry import Registry
 from torchere.strategies.base import SHARDED_ROOT, Backward, Step, writes_on_rank_zero
 from torchere.strategies.distributed import UNEVEN_COLLECTIVE, DistributedStrategy
-from torchere.strategies.fsdp.live_parameters import LiveParameters, refuse_unsharded
+from torchere.strategies.fsdp.live_parameters import LiveParameters, explaining_shards_in_loss, refuse_unsharded
 from torchere.strategies.fsdp.mixed_precision import autocast_dtype, left_in_float32, policy_for
 from torchere.strategies.fsdp.options import checked_policy, checked_shard_options, checked_size
 from torchere.strategies.fsdp.root import LEFT_TO_ROOT, Root
@@ -227,6 +227,9 @@ class FSDPStrategy(DistributedStrategy):
     def uneven_round(self) -> AbstractContextManager[None]:
         return collectives.refused(UNEVEN_COLLECTIVE, except_on=self._mesh.get_all_groups())
 
+    def parameters_in_graphs(self) -> Iterable[Tensor]:
+        return chain(self._live.present_names(), self.module.parameters())  # FSDP may have left some whole.
+
     def accumulate(self, loss: Tensor | None, backward: Backward) -> None:
         """Gradients are shared out after every backward pass: keeping them until the last would take them whole."""
         self.synchronize(loss, backward, ())
@@ -238,7 +241,8 @@ class FSDPStrategy(DistributedStrategy):
         if not all_alike:
             self._refuse_different_parameters(reached)
         if loss is not None:
-            self._root.within_step(partial(backward, loss))  # Which may compute activations again.
+            with explaining_shards_in_loss():
+                self._root.within_step(partial(backward, loss))  # Which may compute activations again.
         self._root.reshard()
         if self.cpu_offload and has_streams(self.root_device.type):
             self._root.finish_reading_shards()
