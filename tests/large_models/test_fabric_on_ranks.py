@@ -187,9 +187,11 @@ def test_weights_are_loaded_and_grouped_by_shape_after_sharding(world, strategy)
     assert_weights(model, expected)
 
 
-@on_ranks(3)
-def test_a_change_that_stage_3_would_lose_is_refused(world):
-    model = (fabric := on_all("deepspeed_stage_3")).setup_module(nn.Linear(4, 2))
+@on_ranks(3, each=(False, True))
+def test_a_change_that_stage_3_would_lose_is_refused(world, empty_init):
+    with (fabric := on_all("deepspeed_stage_3")).init_module(empty_init):
+        model = nn.Linear(4, 2)
+    model = fabric.setup_module(model)
     nn.init.ones_(model.weight)
     with pytest.raises(pl.ConfigurationError, match="weight was changed in place"):
         fabric.setup_optimizers(adam(model.parameters()))

@@ -64,10 +64,8 @@ class FabricModule(nn.Module):
             return self.module.load_state_dict(named, strict, assign)
         outcomes: list[Any] = []
         noting = self.module.register_load_state_dict_post_hook(lambda _, keys: outcomes.append(keys))
-        with noting, self._training.loading_weights():
-            self._training.strategy.load_module_state(
-                copy.copy(named), strict
-            )  # Which puts shares in the place of entries.
+        with noting, self._training.loading_weights():  # A strategy may replace the entries of what it is given.
+            self._training.strategy.load_module_state(copy.copy(named), strict)
         return outcomes[-1]
 
     def zero_grad(self, set_to_none: bool = True) -> None:

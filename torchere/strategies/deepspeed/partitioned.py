@@ -105,6 +105,7 @@ class PartitionedModule:
     @contextmanager
     def showing_shapes(self) -> Iterator[None]:
         """Parameters have their true shapes, and no memory. Programs choose weight decay by ``ndim``, for one."""
+        self.refuse_lost_changes()  # From here on, the filling or loading of a partition no longer hides one.
         empty = {parameter: parameter.data for parameter in self._module.parameters()}
         shown = {p: data.new_full((), torch.nan if data.is_floating_point() else 0) for p, data in empty.items()}
         for parameter, value in shown.items():
