@@ -16,15 +16,15 @@ ON_CPU = [
     *(overhead.tiny_step, overhead.own_loop, overhead.validation_step, overhead.short_epochs, overhead.two_ranks),
     *(overhead.import_time, data_path.slow_loading, memory.memory_per_rank, scale.simulated_ranks),
 ]
-LARGE_MODELS = [memory.memory_of_large_models, loading.setting_up_and_saving]
+SHARDING = [memory.memory_of_large_models, loading.setting_up_and_saving]
 ON_GPU = [data_path.slow_copying, throughput.large_models, throughput.launch_bound]
 
 
 def main() -> None:
     by_name = {
-        benchmark.__name__: benchmark for benchmark in [*ON_CPU, *ON_GPU, *LARGE_MODELS, simulated.simulated_overlap]
+        benchmark.__name__: benchmark for benchmark in [*ON_CPU, *ON_GPU, *SHARDING, simulated.simulated_overlap]
     }
-    groups = {"cpu": ON_CPU, "gpu": ON_GPU, "large_models": LARGE_MODELS} | {
+    groups = {"cpu": ON_CPU, "gpu": ON_GPU, "sharding": SHARDING} | {
         name: [benchmark] for name, benchmark in by_name.items()
     }
     parser = argparse.ArgumentParser(description="Measure torchere against its peers.")
