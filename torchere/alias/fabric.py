@@ -1,4 +1,7 @@
-"""Classes that take other arguments in Lightning's Fabric than beside its Trainer."""
+"""Classes that take other arguments in Lightning's Fabric than beside its Trainer.
+
+They have names of their own, since a config that gives a short name must find only one class of it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +13,12 @@ from torchere.fabric import Fabric
 from torchere.plugins.io.base import Location
 
 
-class CSVLogger(loggers.CSVLogger):
+class FabricCSVLogger(loggers.CSVLogger):
     def __init__(self, root_dir: Location, *args: Any, **kwargs: Any) -> None:
         super().__init__(root_dir, *args, **kwargs)
 
 
-class TensorBoardLogger(loggers.TensorBoardLogger):
+class FabricTensorBoardLogger(loggers.TensorBoardLogger):
     def __init__(
         self,
         root_dir: Location,
@@ -27,13 +30,13 @@ class TensorBoardLogger(loggers.TensorBoardLogger):
         super().__init__(root_dir, name, version, False, *args, **kwargs)
 
 
-class ModelParallelStrategy(strategies.ModelParallelStrategy):
+class FabricModelParallelStrategy(strategies.ModelParallelStrategy):
     def __init__(self, parallelize_fn: Callable[[Any, Any], Any], *args: Any, **kwargs: Any) -> None:
         kwargs["parallelize_fn"] = parallelize_fn
         super().__init__(*args, **kwargs)
 
 
-class ThroughputMonitor(Throughput):
+class FabricThroughputMonitor(Throughput):
     """Knows the device's peak and the number of ranks from the Fabric, and logs through it."""
 
     def __init__(self, fabric: Fabric, **options: Any) -> None:

@@ -156,12 +156,10 @@ _PYTORCH: Table = _IN_BOTH | {
     "utilities": {
         "utilities": "measure_flops move_data_to_device",
         "alias.functions": "disable_possible_user_warnings",
+        "alias.data_functions": "suggested_max_num_workers",
     },
     "utilities.combined_loader": {"alias.combined_loader": "CombinedLoader"},
-    "utilities.data": {
-        "alias.data_functions": """extract_batch_size has_iterable_dataset has_len_all_ranks sized_len
-        suggested_max_num_workers"""
-    },
+    "utilities.data": {"alias.data_functions": "extract_batch_size has_iterable_dataset has_len_all_ranks sized_len"},
     "utilities.deepspeed": {_MISSING: "convert_zero_checkpoint_to_fp32_state_dict"},
     "utilities.enums": {"alias.enums": "GradClipAlgorithmType LightningEnum"},
     "utilities.exceptions": {
@@ -194,11 +192,11 @@ _FABRIC: Table = _IN_BOTH | {
     "": {"": "Fabric seed_everything", "fabric": "is_wrapped"},
     "accelerators": {"alias.functions": "find_usable_cuda_devices"},
     "fabric": {"": "Fabric"},
-    "loggers.csv_logs": {"alias.fabric": "CSVLogger"},
-    "loggers.tensorboard": {"alias.fabric": "TensorBoardLogger"},
+    "loggers.csv_logs": {"alias.fabric": "CSVLogger=FabricCSVLogger"},
+    "loggers.tensorboard": {"alias.fabric": "TensorBoardLogger=FabricTensorBoardLogger"},
     "strategies": {"": "STRATEGY_REGISTRY=StrategyRegistry"},
     "strategies.dp": {"strategies": "DataParallelStrategy"},
-    "strategies.model_parallel": {"alias.fabric": "ModelParallelStrategy"},
+    "strategies.model_parallel": {"alias.fabric": "ModelParallelStrategy=FabricModelParallelStrategy"},
     "wrappers": {
         "fabric": "is_wrapped _FabricModule=FabricModule",
         "fabric.loader": "_FabricDataLoader=FabricLoader",
@@ -215,7 +213,7 @@ _FABRIC: Table = _IN_BOTH | {
     "utilities.spike": {"callbacks.spike": "TrainingSpikeException"},
     "utilities.throughput": {
         "utilities.throughput": "Throughput get_available_flops measure_flops",
-        "alias.fabric": "ThroughputMonitor",
+        "alias.fabric": "ThroughputMonitor=FabricThroughputMonitor",
     },
     "utilities.cloud_io": {"alias.functions": "get_filesystem _load=load_file"},
     "utilities.logger": {
